@@ -1,0 +1,138 @@
+//! Seeded random experts in any format, for models that have no weights, benchmarks and tests.
+
+use fastrand::Rng;
+use half::{bf16, f16};
+
+use crate::{BLOCK, Codes, Encoding, Factor, Fields, Float, MatrixLayout, RecordLayout, Result, Role, Source};
+
+impl RecordLayout {
+    /// Fills `record` with random codes under finite scales, such that an input of unit size gives outputs near it.
+    pub fn synthesize(&self, seed: u64, record: &mut [u8]) {
+        let mut rng = Rng::with_seed(seed);
+        let sources = crate::Projection::ALL.map(|projection| Some(Synthetic::new(self.matrix(projection)?, &mut rng)));
+        let sources = sources.each_ref().map(|source| source.as_ref().map(|source| source as &dyn Source));
+        self.pack(sources, record).expect("synthetic weights are valid");
+    }
+}
+
+struct Synthetic<'a> {
+    layout: &'a MatrixLayout,
+    seed: u64,
+    order: Vec<u16>,
+    /// The size of the outermost scale or, where there is none, of the codes.
+    scale: f32,
+    /// The size of the outermost min, which centres the weights.
+    min: f32,
+    factor: f32,
+}
+
+impl<'a> Synthetic<'a> {
+    fn new(layout: &'a MatrixLayout, rng: &mut Rng) -> Self {
+        let mut order: Vec<_> =
+            (0..layout.columns).filter(|_| layout.spec.permuted).map(|index| index as u16).collect();
+        rng.shuffle(&mut order);
+        let mut source = Self { layout, seed: rng.u64(..), order, scale: 1.0, min: 0.0, factor: 1.0 };
+        let (mean, _) = source.moments();
+        source.min = 1.0;
+        let shift = mean - source.moments().0;
+        source.min = if shift == 0.0 { 0.0 } else { mean / shift };
+        let gain = 1.0 / (source.moments().1 * (layout.columns as f32).sqrt());
+        if layout.spec.factor == Factor::None {
+            (source.scale, source.min) = (gain, gain * source.min);
+        } else {
+            source.factor = gain * (0.5 + rng.f32());
+        }
+        source
+    }
+
+    /// The mean and the root mean square of a sample of weights.
+    fn moments(&self) -> (f32, f32) {
+        const ROWS: usize = 32;
+        let (mut fields, mut weights) = (Fields::default(), vec![0.0; ROWS * BLOCK]);
+        for (row, weights) in weights.chunks_mut(BLOCK).enumerate() {
+            self.fill(row, 0, &mut fields);
+            self.layout.spec.format.decode(&fields, |scale| scale, weights);
+        }
+        let mean = |power| weights.iter().map(|weight| weight.powi(power)).sum::<f32>() / weights.len() as f32;
+        (mean(1), mean(2).sqrt())
+    }
+
+    fn rng(&self, row: usize, block: usize) -> Rng {
+        Rng::with_seed(Rng::with_seed(self.seed ^ (row << 32 | block) as u64).u64(..))
+    }
+
+    fn fill(&self, row: usize, block: usize, fields: &mut Fields) {
+        let format = &self.layout.spec.format;
+        let mut rng = self.rng(row, block);
+        let has = |role| format.field(role).is_some();
+        match format.codes {
+            Codes::Float(float) => {
+                let size = if has(Role::Scale) { 1.0 } else { self.scale };
+                fill_floats(float, size, &mut rng, &mut fields.codes[..BLOCK * float.bits() / 8]);
+            }
+            _ => rng.fill(&mut fields.codes[..BLOCK]),
+        }
+        for field in &format.fields {
+            let size = match field.role {
+                Role::Scale if has(Role::BlockScale) => 1.0,
+                Role::Min | Role::BlockMin => self.min,
+                _ => self.scale,
+            };
+            let mut shared = self.rng(row / crate::TILE_ROWS, block + crate::limits::WIDTH);
+            let rng = if field.shared { &mut shared } else { &mut rng };
+            fields[field.role][..field.count()].fill_with(|| match field.encoding {
+                Encoding::Integer(integer) => rng.u32(..) & integer.mask(),
+                Encoding::Float(float) => encode(float, size * (0.5 + rng.f32())),
+            });
+        }
+    }
+}
+
+impl Source for Synthetic<'_> {
+    fn read(&self, row: usize, block: usize, fields: &mut Fields) -> Result<()> {
+        self.fill(row, block, fields);
+        Ok(())
+    }
+
+    fn factor(&self, row: usize) -> f32 {
+        let factor = self.factor * (0.75 + 0.5 * self.rng(row, u32::MAX as usize).f32());
+        if self.layout.spec.factor == Factor::Divisor { factor.recip() } else { factor }
+    }
+
+    fn bias(&self, row: usize) -> f32 {
+        self.rng(row, u32::MAX as usize - 1).f32() - 0.5
+    }
+
+    fn column_order(&self) -> &[u16] {
+        &self.order
+    }
+}
+
+fn fill_floats(float: Float, size: f32, rng: &mut Rng, codes: &mut [u8]) {
+    match float {
+        Float::E4m3 | Float::E5m2 => {
+            rng.fill(codes);
+            // Folds away the NaN of E4M3, and the exponents of E5M2 that would drown all others.
+            let top = if float == Float::E4m3 { 0x7e } else { 0x4f };
+            codes.iter_mut().filter(|code| **code & 0x7f > top).for_each(|code| *code -= 0x30);
+        }
+        _ => {
+            for code in codes.chunks_mut(float.bits() / 8) {
+                let bits = encode(float, size * (2.0 * rng.f32() - 1.0));
+                code.copy_from_slice(&bits.to_le_bytes()[..code.len()]);
+            }
+        }
+    }
+}
+
+/// A code near the value; for the 8-bit kinds, near a positive one.
+fn encode(float: Float, value: f32) -> u32 {
+    match float {
+        Float::F32 => value.to_bits(),
+        Float::F16 => f16::from_f32(value).to_bits().into(),
+        Float::Bf16 => bf16::from_f32(value).to_bits().into(),
+        Float::E4m3 => (u32::from(f16::from_f32(value / 256.0).to_bits()) >> 7).min(0x7e),
+        Float::E5m2 => u32::from(f16::from_f32(value).to_bits()) >> 8,
+        Float::E8m0 => value.to_bits() >> 23,
+    }
+}
