@@ -105,12 +105,27 @@ impl Activation {
         }
     }
 
+    /// Where it clamps, if it does.
+    pub const fn limit(self) -> Option<f32> {
+        match self {
+            Self::SiluClamped { limit } | Self::SiluClampedAfter { limit } | Self::GptOss { limit, .. } => Some(limit),
+            _ => None,
+        }
+    }
+
+    /// The same kind with another limit; unchanged if it does not clamp.
+    pub const fn with_limit(self, limit: f32) -> Self {
+        match self {
+            Self::SiluClamped { .. } => Self::SiluClamped { limit },
+            Self::SiluClampedAfter { .. } => Self::SiluClampedAfter { limit },
+            Self::GptOss { alpha, .. } => Self::GptOss { alpha, limit },
+            _ => self,
+        }
+    }
+
     fn validate(self) -> Result<()> {
-        let (alpha, limit) = match self {
-            Self::SiluClamped { limit } | Self::SiluClampedAfter { limit } => (1.0, limit),
-            Self::GptOss { alpha, limit } => (alpha, limit),
-            _ => (1.0, 1.0),
-        };
+        let alpha = if let Self::GptOss { alpha, .. } = self { alpha } else { 1.0 };
+        let limit = self.limit().unwrap_or(1.0);
         let usable = |value: f32| value.is_finite() && value > 0.0;
         require!(usable(alpha) && usable(limit), "the parameters of {self:?} must be finite and above zero");
         Ok(())
