@@ -17,6 +17,14 @@ pub struct Matrix {
     pub bias: Vec<f32>,
 }
 
+impl Matrix {
+    /// `weights * x + bias` in f64.
+    pub fn apply(&self, x: &[f64]) -> Vec<f64> {
+        let dot = |row: &[f32]| row.iter().zip(x).map(|(&weight, x)| f64::from(weight) * x).sum::<f64>();
+        self.weights.chunks(self.columns).zip(&self.bias).map(|(row, &bias)| dot(row) + f64::from(bias)).collect()
+    }
+}
+
 impl RecordLayout {
     /// `None` for the gate of an ungated layer.
     pub fn unpack(&self, record: &[u8], projection: Projection) -> Option<Matrix> {

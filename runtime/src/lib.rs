@@ -1,1 +1,26 @@
-//! x
+//! Runs the expert layers of Mixture-of-Experts models with the kernels that ftgen generates.
+//!
+//! This crate needs no LLVM: it loads a [`Bundle`] that `ftgen build` wrote. The modules hidden from these pages serve
+//! the generator and the tests, and may change in any release.
+
+#[doc(hidden)]
+pub mod abi;
+#[doc(hidden)]
+pub mod bundle;
+#[doc(hidden)]
+pub mod disk;
+mod error;
+#[doc(hidden)]
+pub mod memory;
+mod options;
+#[doc(hidden)]
+pub mod reference;
+#[doc(hidden)]
+pub mod step;
+#[doc(hidden)]
+pub mod store;
+
+pub use bundle::Bundle;
+pub use error::{Error, Result};
+pub use options::{Backend, Options, Precision};
+pub use step::{DeviceArray, DeviceStep, Dtype, HostStep};

@@ -1,0 +1,59 @@
+//! Files that other processes may read or write at the same moment.
+
+use std::io::Write;
+use std::path::{Path, PathBuf};
+
+use sha2::{Digest, Sha256};
+
+use crate::{Error, Result};
+
+/// `$FTGEN_CACHE`, or `ftgen` in the user's cache folder.
+pub fn cache_dir() -> PathBuf {
+    let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+    variable("FTGEN_CACHE").unwrap_or_else(|| {
+        let base = variable("XDG_CACHE_HOME").or_else(|| Some(std::env::home_dir()?.join(".cache")));
+        base.unwrap_or_else(std::env::temp_dir).join("ftgen")
+    })
+}
+
+/// The folder that holds the path.
+pub fn folder_of(path: &Path) -> &Path {
+    path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
+}
+
+/// Readers see the old file or the new one, whole, even if this process is killed.
+pub fn write_atomically(path: &Path, bytes: &[u8]) -> Result<()> {
+    let write = || {
+        // Plain creation, so that the umask rather than tempfile's 0600 sets the mode.
+        let mut file = tempfile::Builder::new().make_in(folder_of(path), |path| std::fs::File::create_new(path))?;
+        file.write_all(bytes)?;
+        file.persist(path).map(drop).map_err(|failure| failure.error)
+    };
+    write().map_err(Error::io(path))
+}
+
+/// SHA-256 in hexadecimal.
+pub fn digest(bytes: &[u8]) -> String {
+    Sha256::digest(bytes).iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+/// Returns what `compile` gave for the same inputs before, or runs it and keeps the result. `inputs` must cover the
+/// source, the options and the compiler. A damaged entry is made again, and a cache that cannot be written is skipped.
+pub fn compile_cached(inputs: &[&str], compile: impl FnOnce() -> Result<Vec<u8>>) -> Result<Vec<u8>> {
+    let key = digest(inputs.iter().map(|input| digest(input.as_bytes())).collect::<String>().as_bytes());
+    let path = cache_dir().join("kernels").join(key);
+    if let Ok(entry) = std::fs::read(&path)
+        && let Some((checksum, binary)) = entry.split_first_chunk::<32>()
+        && Sha256::digest(binary)[..] == checksum[..]
+    {
+        return Ok(binary.to_vec());
+    }
+    let binary = compile()?;
+    let stored = std::fs::create_dir_all(folder_of(&path))
+        .map_err(Error::io(folder_of(&path)))
+        .and_then(|()| write_atomically(&path, &[&Sha256::digest(&binary)[..], &binary].concat()));
+    if let Err(error) = stored {
+        tracing::debug!("the kernel is not cached: {error}");
+    }
+    Ok(binary)
+}

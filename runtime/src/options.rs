@@ -1,0 +1,153 @@
+//! How a model is to be run.
+
+use std::ops::Range;
+
+use serde::{Deserialize, Serialize};
+
+/// Defines an enum whose variants users name in flags, JSON and other languages.
+macro_rules! named_enum {
+    ($(#[$meta:meta])* $name:ident, $what:literal { $($(#[$variant_meta:meta])* $variant:ident = $text:literal),* $(,)? }) => {
+        $(#[$meta])*
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+        #[non_exhaustive]
+        pub enum $name {
+            $($(#[$variant_meta])* #[serde(rename = $text)] $variant),*
+        }
+
+        impl $name {
+            /// Every variant.
+            pub const ALL: &[Self] = &[$(Self::$variant),*];
+
+            /// The name that flags and JSON use.
+            pub const fn name(self) -> &'static str {
+                match self {
+                    $(Self::$variant => $text),*
+                }
+            }
+        }
+
+        impl std::fmt::Display for $name {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                f.pad(self.name())
+            }
+        }
+
+        impl std::str::FromStr for $name {
+            type Err = $crate::Error;
+
+            fn from_str(text: &str) -> $crate::Result<Self> {
+                let found = Self::ALL.iter().find(|variant| variant.name().eq_ignore_ascii_case(text));
+                let known = [$($text),*].join(", ");
+                found.copied().ok_or_else(|| $crate::Error::Input(format!("unknown {} {text:?}; use one of {known}", $what)))
+            }
+        }
+    };
+}
+#[allow(unused_imports)]
+pub(crate) use named_enum;
+
+named_enum! {
+    /// Where experts are kept and computed.
+    Backend, "backend" {
+        /// Chosen from the machine, the model and the profile.
+        #[default]
+        Auto = "auto",
+        /// Everything on the CPU.
+        Cpu = "cpu",
+        /// Every expert resident on the GPU.
+        Gpu = "gpu",
+        /// A GPU cache; every miss is fetched.
+        Offload = "offload",
+        /// A GPU cache; some misses are fetched while the CPU computes the others.
+        Hybrid = "hybrid",
+    }
+}
+
+named_enum! {
+    /// The bound on the relative L2 error against f64 arithmetic on the exactly dequantized weights.
+    Precision, "precision" {
+        /// At most 2.5e-2.
+        #[default]
+        Fast = "fast",
+        /// At most 6e-3.
+        Precise = "precise",
+    }
+}
+
+impl Precision {
+    /// The bound, for a whole batch and for its median token.
+    pub const fn tolerance(self) -> f64 {
+        match self {
+            Self::Fast => 2.5e-2,
+            Self::Precise => 6e-3,
+        }
+    }
+
+    /// The int8 planes that hold an activation.
+    #[doc(hidden)]
+    pub const fn planes(self) -> usize {
+        match self {
+            Self::Fast => 1,
+            Self::Precise => 2,
+        }
+    }
+}
+
+/// Execution options. Start from `Options::default()` and set what you need.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Options {
+    /// Where experts run.
+    pub backend: Backend,
+    /// The accuracy contract.
+    pub precision: Precision,
+    /// A token's bits then depend on neither the threads nor its batch; for integer and table formats, nor on the
+    /// tier, the backend or the cache. Long prompts are slower.
+    pub reproducible: bool,
+    /// The model's layers to load, by number; all by default.
+    pub layers: Option<Vec<usize>>,
+    /// The experts that this instance owns; all by default. Routes to the others add nothing.
+    pub experts: Option<Range<usize>>,
+
+    /// CPU threads, the caller included; by default one per physical core that the process may use.
+    pub threads: Option<usize>,
+    /// The logical CPUs to pin the threads to.
+    pub cores: Option<Vec<usize>>,
+    /// (index, count): take that share of the machine's cores, to keep several processes apart.
+    pub rank: Option<(usize, usize)>,
+    /// A CPU tier by name; by default the best that the processor and the bundle have.
+    pub isa: Option<String>,
+    /// Whether the CPU reads an expert once for all its tokens. Switch it off only to measure.
+    pub dedup: bool,
+
+    /// The GPU's ordinal.
+    pub device: usize,
+    /// Experts that the GPU cache holds.
+    pub slots: Option<usize>,
+    /// The GPU cache's size, if `slots` is not given; by default most of the free memory.
+    pub cache_bytes: Option<usize>,
+    /// The largest batch that takes the decode path on the GPU.
+    pub max_decode_tokens: usize,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            backend: Backend::Auto,
+            precision: Precision::Fast,
+            reproducible: false,
+            layers: None,
+            experts: None,
+            threads: None,
+            cores: None,
+            rank: None,
+            isa: None,
+            dedup: true,
+            device: 0,
+            slots: None,
+            cache_bytes: None,
+            max_decode_tokens: 64,
+        }
+    }
+}

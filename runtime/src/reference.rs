@@ -1,0 +1,135 @@
+//! A layer in plain f64 arithmetic on the exactly dequantized weights. It shares no code with the generator, and serves
+//! only to check kernels.
+
+use std::collections::BTreeMap;
+
+use ftgen_formats::{Activation, LayerSpec, Matrix, Projection};
+use rayon::prelude::*;
+use serde::Serialize;
+
+use crate::store::Records;
+use crate::{HostStep, Precision, Result};
+
+/// The layer's output, `[tokens, hidden]`.
+pub fn forward(records: &Records, step: &HostStep) -> Result<Vec<f64>> {
+    let (spec, hidden) = (&records.spec, records.spec.hidden);
+    let (tokens, top_k) = step.shape(spec)?;
+    let mut routes_of = BTreeMap::<usize, Vec<usize>>::new();
+    for (route, &id) in step.ids.iter().enumerate() {
+        if let Some(expert) = usize::try_from(id).ok().filter(|expert| records.owned.contains(expert)) {
+            routes_of.entry(expert).or_default().push(route);
+        }
+    }
+    let run_expert = |(expert, routes): (usize, Vec<usize>)| {
+        let matrices = Projection::ALL.map(|projection| records.layout.unpack(records.record(expert), projection));
+        let row = |route: usize| {
+            let x = &step.x[route / top_k * hidden..][..hidden];
+            (route / top_k, expert_row(spec, &matrices, x, step.weights[route].into()))
+        };
+        routes.into_iter().map(row).collect::<Vec<_>>()
+    };
+    let mut y = vec![0.0; tokens * hidden];
+    for (token, row) in routes_of.into_par_iter().flat_map_iter(run_expert).collect::<Vec<_>>() {
+        y[token * hidden..].iter_mut().zip(row).for_each(|(sum, value)| *sum += value);
+    }
+    Ok(y)
+}
+
+fn expert_row(spec: &LayerSpec, matrices: &[Option<Matrix>; 3], x: &[f32], weight: f64) -> Vec<f64> {
+    let (before, after) = if spec.weight_on_input { (weight, 1.0) } else { (1.0, weight) };
+    let apply = |projection: Projection, x: &[f64]| match &matrices[projection as usize] {
+        Some(matrix) => matrix.apply(x),
+        None => vec![0.0; spec.intermediate],
+    };
+    let x: Vec<_> = x.iter().map(|&value| before * f64::from(value)).collect();
+    let pairs = apply(Projection::Gate, &x).into_iter().zip(apply(Projection::Up, &x));
+    let inner: Vec<_> = pairs.map(|(gate, up)| activate(spec.activation, gate, up)).collect();
+    apply(Projection::Down, &inner).into_iter().map(|value| after * value).collect()
+}
+
+pub fn activate(activation: Activation, g: f64, u: f64) -> f64 {
+    let sigmoid = |z: f64| 1.0 / (1.0 + (-z).exp());
+    let silu = |z: f64| z * sigmoid(z);
+    let clamped = |limit: f32| u.clamp((-limit).into(), limit.into());
+    match activation {
+        Activation::Silu => silu(g) * u,
+        Activation::SiluClamped { limit } => silu(g.min(limit.into())) * clamped(limit),
+        Activation::SiluClampedAfter { limit } => silu(g).min(limit.into()) * clamped(limit),
+        Activation::GptOss { alpha, limit } => {
+            let g = g.min(limit.into());
+            g * sigmoid(f64::from(alpha) * g) * (clamped(limit) + 1.0)
+        }
+        Activation::GeluTanh => {
+            0.5 * g * (1.0 + (std::f64::consts::FRAC_2_PI.sqrt() * (g + 0.044715 * g.powi(3))).tanh()) * u
+        }
+        Activation::Relu => g.max(0.0) * u,
+        Activation::Relu2 => u.max(0.0).powi(2),
+    }
+}
+
+/// Relative L2 errors. An output that is not finite has an infinite one.
+#[derive(Clone, Copy, Debug, Default, Serialize)]
+pub struct Accuracy {
+    pub batch: f64,
+    pub median_token: f64,
+}
+
+impl Accuracy {
+    pub fn of(y: &[f32], expected: &[f64], hidden: usize) -> Self {
+        assert_eq!(y.len(), expected.len(), "outputs of different shapes");
+        let error = |y: &[f32], expected: &[f64]| {
+            let distance: f64 = y.iter().zip(expected).map(|(&y, expected)| (f64::from(y) - expected).powi(2)).sum();
+            let ratio = distance / expected.iter().map(|value| value * value).sum::<f64>().max(f64::MIN_POSITIVE);
+            if ratio.is_nan() { f64::INFINITY } else { ratio.sqrt() }
+        };
+        let mut tokens: Vec<_> = y.chunks(hidden).zip(expected.chunks(hidden)).map(|(y, e)| error(y, e)).collect();
+        tokens.sort_by(f64::total_cmp);
+        Self { batch: error(y, expected), median_token: tokens.get(tokens.len() / 2).copied().unwrap_or(0.0) }
+    }
+
+    pub fn worst(self) -> f64 {
+        self.batch.max(self.median_token)
+    }
+
+    pub fn meets(self, precision: Precision) -> bool {
+        self.worst() <= precision.tolerance()
+    }
+}
+
+/// A seeded batch that owns its arrays.
+#[derive(Clone, Debug)]
+pub struct Sample {
+    pub x: Vec<f32>,
+    pub ids: Vec<i32>,
+    pub weights: Vec<f32>,
+}
+
+impl Sample {
+    /// Gaussian inputs, and uniform routes without repeats within a token.
+    pub fn new(spec: &LayerSpec, tokens: usize, seed: u64) -> Self {
+        let mut rng = fastrand::Rng::with_seed(seed);
+        let mut normal = || (-2.0 * (1.0 - rng.f32()).ln()).sqrt() * (std::f32::consts::TAU * rng.f32()).cos();
+        let x = (0..tokens * spec.hidden).map(|_| normal()).collect();
+        let mut experts: Vec<i32> = (0..spec.experts as i32).collect();
+        let mut ids = Vec::with_capacity(tokens * spec.top_k);
+        for place in (0..tokens).flat_map(|_| 0..spec.top_k) {
+            experts.swap(place, rng.usize(place..spec.experts));
+            ids.push(experts[place]);
+        }
+        let weights = ids.iter().map(|_| (0.5 + rng.f32()) / spec.top_k as f32).collect();
+        Self { x, ids, weights }
+    }
+
+    /// Gives each token one input of a few hundred, as real models have; inside the expert it grows to thousands.
+    pub fn with_outliers(mut self, spec: &LayerSpec) -> Self {
+        for (token, x) in self.x.chunks_mut(spec.hidden).enumerate() {
+            let place = (token * 131 + 7) % spec.hidden;
+            x[place] = 600f32.copysign(x[place]);
+        }
+        self
+    }
+
+    pub fn step(&self) -> HostStep<'_> {
+        HostStep { x: &self.x, ids: &self.ids, weights: &self.weights }
+    }
+}

@@ -1,0 +1,71 @@
+//! The experts' weights in host memory.
+
+use std::ops::{Deref, Range};
+
+use ftgen_formats::{LayerSpec, RecordLayout};
+use rayon::prelude::*;
+
+use crate::Result;
+use crate::memory::HostMemory;
+
+/// One layer's records, one after another, for the experts that this instance owns.
+pub struct Records {
+    pub spec: LayerSpec,
+    pub layout: RecordLayout,
+    pub owned: Range<usize>,
+    /// They are a read-only mapping of a packed file rather than the process's own memory.
+    pub mapped: bool,
+    memory: Box<dyn Deref<Target = [u8]> + Send + Sync>,
+}
+
+impl Records {
+    /// Calls `pack` for each owned expert's record, in parallel.
+    pub fn build(
+        spec: &LayerSpec,
+        owned: Range<usize>,
+        pack: impl Fn(usize, &mut [u8]) -> Result<()> + Sync,
+    ) -> Result<Self> {
+        let layout = RecordLayout::new(spec);
+        let mut memory = HostMemory::new(owned.len() * layout.bytes)?;
+        memory.par_chunks_mut(layout.bytes).zip(owned.clone()).try_for_each(|(record, expert)| pack(expert, record))?;
+        Ok(Self { spec: spec.clone(), layout, owned, mapped: false, memory: Box::new(memory) })
+    }
+
+    /// Uses a mapping of the owned experts' records as it is.
+    pub fn mapping(
+        spec: &LayerSpec,
+        owned: Range<usize>,
+        map: impl Deref<Target = [u8]> + Send + Sync + 'static,
+    ) -> Self {
+        let layout = RecordLayout::new(spec);
+        assert_eq!(map.len(), owned.len() * layout.bytes, "a mapping of other records");
+        Self { spec: spec.clone(), layout, owned, mapped: true, memory: Box::new(map) }
+    }
+
+    /// Random experts. They repeat `distinct` different ones, so that benchmarks fill gigabytes quickly.
+    pub fn synthetic(spec: &LayerSpec, seed: u64, distinct: usize) -> Result<Self> {
+        let layout = RecordLayout::new(spec);
+        let models = Self::build(spec, 0..distinct.clamp(1, spec.experts), |expert, record| {
+            layout.synthesize(seed << 16 | expert as u64, record);
+            Ok(())
+        })?;
+        if models.owned.len() == spec.experts { Ok(models) } else { models.repeated() }
+    }
+
+    /// A whole layer, in new memory, that repeats these records.
+    pub fn repeated(&self) -> Result<Self> {
+        Self::build(&self.spec, 0..self.spec.experts, |expert, record| {
+            record.copy_from_slice(self.record(self.owned.start + expert % self.owned.len()));
+            Ok(())
+        })
+    }
+
+    pub fn bytes(&self) -> &[u8] {
+        &self.memory
+    }
+
+    /// The record of an owned expert.
+    pub fn record(&self, expert: usize) -> &[u8] {
+        &self.bytes()[(expert - self.owned.start) * self.layout.bytes..][..self.layout.bytes]
+    }
+}
