@@ -1,1 +1,14 @@
-//! x
+//! The kernel generator: from a key and a schedule to source, and from source to machine code.
+//!
+//! This crate is a part of ftgen. The stable interface is what `ftgen` and `ftgen-runtime` export.
+
+mod build;
+pub mod graph;
+mod render;
+mod schedule;
+
+pub use build::{build_bundle, build_unit, generate, knobs};
+pub use ftgen_runtime::bundle::{Family, Key, Problem, Unit};
+pub use ftgen_runtime::{Error, Result};
+pub use render::{Generated, render};
+pub use schedule::{Knob, Schedule};

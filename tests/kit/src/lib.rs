@@ -1,1 +1,3 @@
-//! x
+//! What ftgen's tests share.
+
+pub mod layers;

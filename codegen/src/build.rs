@@ -1,0 +1,53 @@
+//! From keys to compiled units.
+
+use ftgen_runtime::Bundle;
+use rayon::prelude::*;
+
+use crate::{Error, Family, Generated, Key, Knob, Result, Schedule, Unit};
+
+/// The choices that `ftgen tune` sweeps for this key.
+pub fn knobs(key: &Key) -> Vec<Knob> {
+    match key.family {
+        Family::Cpu => Vec::new(),
+
+        Family::GpuDecode => Vec::new(),
+
+        Family::GpuPrefill => Vec::new(),
+
+        Family::GpuStep => Vec::new(),
+    }
+}
+
+pub fn generate(key: &Key, schedule: &Schedule) -> Result<Generated> {
+    key.problem.layer.validate()?;
+    let missing = || Err(Error::Compile(format!("no generator for {} {schedule}", key.name())));
+    match key.family {
+        Family::Cpu => missing(),
+
+        Family::GpuDecode => missing(),
+
+        Family::GpuPrefill => missing(),
+
+        Family::GpuStep => missing(),
+    }
+}
+
+/// Machine code, from the kernel cache where it can. The generic GPU targets have none.
+fn compile(key: &Key, _source: &str) -> Result<Option<Vec<u8>>> {
+    match key.family {
+        Family::Cpu => Ok(None),
+
+        _ => Ok(None),
+    }
+}
+
+pub fn build_unit(key: &Key, schedule: &Schedule) -> Result<Unit> {
+    let Generated { source, plan } = generate(key, schedule)?;
+    Ok(Unit { key: key.clone(), plan, binary: compile(key, &source)?, source })
+}
+
+/// Builds the keys in parallel, each with its schedule.
+pub fn build_bundle(keys: &[Key], schedule: impl Fn(&Key) -> Schedule + Sync) -> Result<Bundle> {
+    let units = keys.par_iter().with_max_len(1).map(|key| build_unit(key, &schedule(key))).collect::<Result<_>>()?;
+    Ok(Bundle { units })
+}

@@ -1,0 +1,81 @@
+//! The activations. They use IEEE operations alone, so every processor gives the same bits.
+
+use ftgen_formats::Activation;
+
+use super::FloatOp::{Add, Div, Max, Min, Mul};
+use super::{Graph, IntOp, Op, Value};
+
+/// The program from `Input(0)`, the gate, and `Input(1)`, the up projection, to its result.
+pub fn activation(kind: Activation) -> (Graph, Value) {
+    let mut graph = Graph::default();
+    let (gate, up) = (graph.push(Op::Input(0)), graph.push(Op::Input(1)));
+    let (left, right) = match kind {
+        Activation::Silu => (graph.swish(gate, 1.0), up),
+        Activation::SiluClamped { limit } => {
+            let gate = graph.float_by(Min, gate, limit);
+            (graph.swish(gate, 1.0), graph.clamp(up, limit))
+        }
+        Activation::SiluClampedAfter { limit } => {
+            let gated = graph.swish(gate, 1.0);
+            (graph.float_by(Min, gated, limit), graph.clamp(up, limit))
+        }
+        Activation::GptOss { alpha, limit } => {
+            let (gate, up) = (graph.float_by(Min, gate, limit), graph.clamp(up, limit));
+            (graph.swish(gate, alpha), graph.float_by(Add, up, 1.0))
+        }
+        Activation::GeluTanh => {
+            // (1 + tanh z) / 2 is the sigmoid of 2z.
+            let slope = -2.0 * std::f32::consts::FRAC_2_PI.sqrt();
+            let (square, cubic, linear) =
+                (graph.float(Mul, gate, gate), graph.real(0.044715 * slope), graph.real(slope));
+            let factor = graph.fma(square, cubic, linear);
+            let exponent = graph.float(Mul, gate, factor);
+            (graph.over_one_plus_exp(gate, exponent), up)
+        }
+        Activation::Relu => (graph.float_by(Max, gate, 0.0), up),
+        Activation::Relu2 => {
+            let positive = graph.float_by(Max, up, 0.0);
+            (positive, positive)
+        }
+    };
+    let result = graph.float(Mul, left, right);
+    (graph, result)
+}
+
+impl Graph {
+    fn clamp(&mut self, value: Value, limit: f32) -> Value {
+        let below = self.float_by(Min, value, limit);
+        self.float_by(Max, below, -limit)
+    }
+
+    /// `value * sigmoid(alpha * value)`
+    fn swish(&mut self, value: Value, alpha: f32) -> Value {
+        let exponent = self.float_by(Mul, value, -alpha);
+        self.over_one_plus_exp(value, exponent)
+    }
+
+    fn over_one_plus_exp(&mut self, value: Value, exponent: Value) -> Value {
+        let power = self.exp(exponent);
+        let divisor = self.float_by(Add, power, 1.0);
+        self.float(Div, value, divisor)
+    }
+
+    /// `2^n * e^r` with `|r| <= ln 2 / 2`, where a Taylor series of degree 6 is good to 2e-7.
+    fn exp(&mut self, exponent: Value) -> Value {
+        // Adding 1.5 * 2^23 rounds to an integer, which is left in the low bits.
+        const ROUND: f32 = 12_582_912.0;
+        // Past e^44 a sigmoid is 0 or 1 to any purpose; stopping there keeps slow subnormals out of the quotient.
+        let exponent = self.clamp(exponent, 44.0);
+        let (log2_e, round) = (self.real(std::f32::consts::LOG2_E), self.real(ROUND));
+        let biased = self.fma(exponent, log2_e, round);
+        let (whole, minus_ln_2) = (self.float_by(Add, biased, -ROUND), self.real(-std::f32::consts::LN_2));
+        let rest = self.fma(whole, minus_ln_2, exponent);
+        let mut series = self.real(1.0 / 720.0);
+        for factorial in [120.0, 24.0, 6.0, 2.0, 1.0, 1.0] {
+            let coefficient = self.real(1.0 / factorial);
+            series = self.fma(series, rest, coefficient);
+        }
+        let scaling = self.int_by(IntOp::Shl, biased, 23);
+        self.int(IntOp::Add, series, scaling)
+    }
+}

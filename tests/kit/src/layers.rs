@@ -1,0 +1,76 @@
+//! Small layers that between them use everything a layer can have, and the check against the reference.
+
+use ftgen_formats::{Activation, Factor, Field, Float, Format, Integer, LayerSpec, MatrixSpec, Role};
+use ftgen_runtime::reference::{self, Accuracy};
+use ftgen_runtime::store::Records;
+use ftgen_runtime::{HostStep, Precision};
+
+/// Two blocks and a short one for gate and up; a short block alone for down.
+pub const GEOMETRY: [usize; 4] = [576, 96, 6, 2];
+
+pub fn uniform(format: &str) -> LayerSpec {
+    LayerSpec::uniform(format, GEOMETRY).unwrap()
+}
+
+/// A layer with these formats for gate, up and down.
+pub fn mixed(formats: [&str; 3]) -> LayerSpec {
+    let [gate, up, down] = formats.map(|name| MatrixSpec::named(name).unwrap());
+    LayerSpec { gate: Some(gate), up, down, ..uniform(formats[0]) }
+}
+
+/// One layer per named format.
+pub fn every_format() -> Vec<LayerSpec> {
+    Format::names().map(uniform).collect()
+}
+
+/// Every named format at a third of the cost: three to a layer.
+pub fn every_format_mixed() -> Vec<LayerSpec> {
+    let names: Vec<_> = Format::names().collect();
+    let third = names.len().div_ceil(3);
+    let layer = |first: usize| mixed([0, 1, 2].map(|part| names[(first + part * third) % names.len()]));
+    (0..third).map(|first| LayerSpec { hidden: 320, intermediate: 288, ..layer(first) }).collect()
+}
+
+/// Every activation, the weight on the input, biases, factors, act-order and formats that checkpoints vary.
+pub fn every_feature() -> Vec<LayerSpec> {
+    let each = |mut layer: LayerSpec, change: fn(&mut MatrixSpec)| {
+        layer.gate.iter_mut().chain([&mut layer.up, &mut layer.down]).for_each(change);
+        layer
+    };
+    let with = |activation, layer| LayerSpec { activation, ..layer };
+    vec![
+        each(with(Activation::GptOss { alpha: 1.702, limit: 7.0 }, uniform("mxfp4")), |matrix| matrix.bias = true),
+        each(with(Activation::SiluClamped { limit: 10.0 }, uniform("nvfp4")), |matrix| matrix.factor = Factor::Divisor),
+        with(Activation::SiluClampedAfter { limit: 2.0 }, mixed(["bf16", "q4_k", "fp8_block"])),
+        each(with(Activation::GeluTanh, uniform("int4_asym")), |matrix| matrix.permuted = true),
+        each(with(Activation::Relu, uniform("int3_asym")), |matrix| {
+            let zero = Field::integer(Role::Zero, Integer::new(3, 1), 16);
+            matrix.format.fields = vec![Field::float(Role::Scale, Float::Bf16, 16), zero];
+        }),
+        each(LayerSpec { gate: None, ..with(Activation::Relu2, uniform("int8_sym")) }, |matrix| {
+            (matrix.format.fields, matrix.factor) = (vec![], Factor::PerRow);
+        }),
+        LayerSpec { weight_on_input: true, ..mixed(["q4_1", "f16", "q6_k"]) },
+    ]
+}
+
+/// Distinct random experts.
+pub fn records(layer: &LayerSpec) -> Records {
+    Records::synthetic(layer, 1, layer.experts).unwrap()
+}
+
+/// Panics unless `y` is the step's output within the precision's bound.
+#[track_caller]
+pub fn assert_accurate(y: &[f32], records: &Records, step: &HostStep, precision: Precision, label: &str) {
+    let accuracy = Accuracy::of(y, &reference::forward(records, step).unwrap(), records.spec.hidden);
+    assert!(accuracy.meets(precision), "{label}, {} at {precision}: {accuracy:?}", records.spec.format_name());
+}
+
+/// Panics unless the outputs have the same bits.
+#[track_caller]
+pub fn assert_same_bits(left: &[f32], right: &[f32], label: &str) {
+    assert_eq!(left.len(), right.len(), "{label}");
+    if let Some(index) = left.iter().zip(right).position(|(left, right)| left.to_bits() != right.to_bits()) {
+        panic!("{label}: value {index} is {:e} and {:e}", left[index], right[index]);
+    }
+}
