@@ -1,1 +1,38 @@
-fn main() {}
+//! The `ftgen` command.
+
+mod commands;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+/// Generates, compiles and runs kernels for the expert layers of Mixture-of-Experts models.
+#[derive(Parser)]
+#[command(version)]
+struct Cli {
+    #[command(subcommand)]
+    command: commands::Command,
+    /// Log what is chosen and why
+    #[arg(short, long, global = true)]
+    verbose: bool,
+}
+
+fn main() -> ExitCode {
+    // SAFETY: no other thread runs yet. Rust ignores SIGPIPE, which would make `ftgen emit | head` panic.
+    unsafe { libc::signal(libc::SIGPIPE, libc::SIG_DFL) };
+    let cli = Cli::parse();
+    let level = if cli.verbose { tracing::Level::DEBUG } else { tracing::Level::INFO };
+    tracing_subscriber::fmt()
+        .with_max_level(level)
+        .with_writer(std::io::stderr)
+        .without_time()
+        .with_target(false)
+        .init();
+    match cli.command.run() {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}

@@ -1,0 +1,109 @@
+//! The arguments that several commands share.
+
+use std::num::NonZeroUsize;
+
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use ftgen_checkpoint::{ACTIVATIONS, Model, ModelOptions};
+use ftgen_runtime::{Backend, Options, Precision};
+
+#[derive(clap::Args)]
+pub struct ModelArguments {
+    /// A Hugging Face folder or hub id, a .gguf or packed file, a config.json, or a preset
+    pub model: String,
+    #[command(flatten)]
+    pub overrides: ModelOverrides,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Model")]
+pub struct ModelOverrides {
+    /// The format of a preset's or a config.json's synthetic weights; GATE+UP+DOWN mixes three
+    #[arg(long)]
+    pub format: Option<String>,
+    /// The experts' activation, for an architecture that ftgen does not know
+    #[arg(long, value_parser = PossibleValuesParser::new(ACTIVATIONS))]
+    activation: Option<String>,
+    /// The sigmoid's slope in the gpt_oss activation
+    #[arg(long)]
+    alpha: Option<f32>,
+    /// The limit of a clamped activation
+    #[arg(long)]
+    limit: Option<f32>,
+    /// The router's weight multiplies the expert's input, as in Llama 4
+    #[arg(long)]
+    weight_on_input: bool,
+    /// The branch, tag or commit of a hub id
+    #[arg(long)]
+    revision: Option<String>,
+}
+
+impl ModelArguments {
+    pub fn open(&self) -> anyhow::Result<Model> {
+        let ModelOverrides { format, activation, alpha, limit, weight_on_input, revision } = &self.overrides;
+        let mut options = ModelOptions::default();
+        (options.format, options.revision) = (format.clone(), revision.clone());
+        (options.activation, options.alpha, options.limit) = (activation.clone(), *alpha, *limit);
+        options.weight_on_input = *weight_on_input;
+        Ok(Model::open(&self.model, &options)?)
+    }
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Execution")]
+pub struct ExecutionArguments {
+    /// Where experts run; `gpu` keeps all of them resident [default: auto]
+    #[arg(long, value_parser = one_of(Backend::ALL, Backend::name), ignore_case = true)]
+    pub backend: Option<Backend>,
+    #[command(flatten)]
+    pub tuning: RunArguments,
+}
+
+/// The execution options apart from the backend.
+#[derive(clap::Args)]
+#[command(next_help_heading = "Execution")]
+pub struct RunArguments {
+    /// CPU threads [default: one per physical core]
+    #[arg(long)]
+    pub threads: Option<NonZeroUsize>,
+    /// The CPU tier [default: the best that this processor has]
+    #[arg(long, value_name = "TIER")]
+    pub isa: Option<String>,
+    /// Experts that the GPU cache holds [default: what fits]
+    #[arg(long)]
+    pub slots: Option<usize>,
+    /// The bound on the relative error: 2.5e-2 or 6e-3 [default: fast]
+    #[arg(long, value_parser = one_of(Precision::ALL, Precision::name), ignore_case = true)]
+    pub precision: Option<Precision>,
+    /// Give a token the same bits whatever the threads, the batch and, for quantized formats, the processor
+    #[arg(long)]
+    pub reproducible: bool,
+    /// The GPU's ordinal
+    #[arg(long, default_value_t = 0)]
+    pub device: usize,
+}
+
+impl ExecutionArguments {
+    pub fn options(&self) -> Options {
+        let mut options = self.tuning.options();
+        options.backend = self.backend.unwrap_or_default();
+        options
+    }
+}
+
+impl RunArguments {
+    pub fn options(&self) -> Options {
+        let mut options = Options::default();
+        (options.threads, options.isa) = (self.threads.map(usize::from), self.isa.clone());
+        (options.slots, options.device) = (self.slots, self.device);
+        (options.precision, options.reproducible) = (self.precision.unwrap_or_default(), self.reproducible);
+        options
+    }
+}
+
+/// Parses one of the runtime's named variants, and lists them in the help.
+pub fn one_of<T>(all: &'static [T], name: fn(T) -> &'static str) -> impl TypedValueParser<Value = T>
+where
+    T: Copy + Send + Sync + std::str::FromStr<Err = ftgen_runtime::Error> + 'static,
+{
+    PossibleValuesParser::new(all.iter().map(|&variant| name(variant))).try_map(|text| text.parse())
+}
