@@ -4,6 +4,7 @@
 
 mod build;
 pub mod graph;
+pub mod llvm;
 mod render;
 mod schedule;
 

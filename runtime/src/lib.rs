@@ -8,6 +8,8 @@ pub mod abi;
 #[doc(hidden)]
 pub mod bundle;
 #[doc(hidden)]
+pub mod cpu;
+#[doc(hidden)]
 pub mod disk;
 mod error;
 #[doc(hidden)]

@@ -1,33 +1,74 @@
 //! Host memory for weights and workspaces.
 
-use std::ops::{Deref, DerefMut};
+use std::ops::{Deref, DerefMut, Range};
+use std::sync::Once;
 
 use memmap2::{Advice, MmapMut};
 
+use crate::cpu::topology::{System, mask_of};
 use crate::{Error, Result};
 
+const HUGE_PAGE_BYTES: usize = 2 << 20;
+
 /// Zeroed, page-aligned memory, in huge pages where the system grants them.
-pub struct HostMemory(MmapMut);
+pub struct HostMemory {
+    map: MmapMut,
+    used: Range<usize>,
+}
 
 impl HostMemory {
     pub fn new(bytes: usize) -> Result<Self> {
-        let map = MmapMut::map_anon(bytes)
+        // Only aligned spans become huge pages. The slack around them is never touched, so it costs nothing.
+        let alignment = if bytes < HUGE_PAGE_BYTES { 1 } else { HUGE_PAGE_BYTES };
+        let map = MmapMut::map_anon(bytes.saturating_add(alignment - 1))
             .map_err(|error| Error::Memory(format!("cannot allocate {bytes} bytes of host memory: {error}")))?;
-        let _ = map.advise(Advice::HugePage);
-        Ok(Self(map))
+        let start = map.as_ptr().align_offset(alignment);
+        // `huge_page_note` reports a system that has none.
+        let _ = map.advise_range(Advice::HugePage, start, bytes);
+        Ok(Self { map, used: start..start + bytes })
     }
+
+    /// Memory spread evenly over the NUMA nodes whose threads will read it. A denial is only a warning.
+    pub fn on_nodes(bytes: usize, nodes: &[usize]) -> Result<Self> {
+        let memory = Self::new(bytes)?;
+        if !nodes.is_empty() && bytes > 0 {
+            let mask = mask_of(nodes);
+            // Unlike MPOL_BIND, this falls back to other nodes when these are full.
+            const MPOL_INTERLEAVE: usize = 3;
+            let (start, bits) = (memory.as_ptr(), 8 * size_of_val(&mask));
+            // SAFETY: the range is ours, and `bits` is the mask's size.
+            if unsafe { libc::syscall(libc::SYS_mbind, start, bytes, MPOL_INTERLEAVE, mask.as_ptr(), bits, 0) } != 0 {
+                static WARNING: Once = Once::new();
+                let cause = std::io::Error::last_os_error();
+                WARNING.call_once(|| tracing::warn!("cannot place the weights on NUMA nodes {nodes:?}: {cause}"));
+            }
+        }
+        Ok(memory)
+    }
+}
+
+/// The bytes that this process can still allocate, within its cgroup's limit.
+pub fn available() -> Option<u64> {
+    System::this().available_memory()
+}
+
+/// Why weights are in small pages, if they are.
+pub fn huge_page_note() -> Option<String> {
+    const SWITCH: &str = "/sys/kernel/mm/transparent_hugepage/enabled";
+    let granted = std::fs::read_to_string(SWITCH).is_ok_and(|modes| !modes.contains("[never]"));
+    (!granted).then(|| format!("huge pages are off, which slows the CPU kernels; write `madvise` to {SWITCH}"))
 }
 
 impl Deref for HostMemory {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
-        &self.0
+        &self.map[self.used.clone()]
     }
 }
 
 impl DerefMut for HostMemory {
     fn deref_mut(&mut self) -> &mut [u8] {
-        &mut self.0
+        &mut self.map[self.used.clone()]
     }
 }

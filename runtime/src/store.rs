@@ -25,8 +25,18 @@ impl Records {
         owned: Range<usize>,
         pack: impl Fn(usize, &mut [u8]) -> Result<()> + Sync,
     ) -> Result<Self> {
+        Self::build_on(&[], spec, owned, pack)
+    }
+
+    /// Like `build`, on the NUMA nodes of the threads that will read the records.
+    pub fn build_on(
+        nodes: &[usize],
+        spec: &LayerSpec,
+        owned: Range<usize>,
+        pack: impl Fn(usize, &mut [u8]) -> Result<()> + Sync,
+    ) -> Result<Self> {
         let layout = RecordLayout::new(spec);
-        let mut memory = HostMemory::new(owned.len() * layout.bytes)?;
+        let mut memory = HostMemory::on_nodes(owned.len() * layout.bytes, nodes)?;
         memory.par_chunks_mut(layout.bytes).zip(owned.clone()).try_for_each(|(record, expert)| pack(expert, record))?;
         Ok(Self { spec: spec.clone(), layout, owned, mapped: false, memory: Box::new(memory) })
     }

@@ -1,0 +1,285 @@
+//! The threads that run a step, which may last under 100 µs.
+//!
+//! A job is a closure that every thread may run, the caller first. It is made of [`Phase`]s of small tasks. Threads
+//! claim tasks, and a phase ends when its tasks have, so a slow or sleeping thread only does less of the work.
+
+use std::any::Any;
+use std::cell::UnsafeCell;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+pub use super::placement::Placement;
+use super::placement::{Seating, bind_thread};
+use crate::{Error, Result};
+
+/// A waiting thread keeps its core for this long, which is more than the last task of a decode phase takes.
+const KEEP_CORE: Duration = Duration::from_micros(50);
+/// An idle worker sleeps after this long. It spans the attention between two expert layers: waking costs 50 µs.
+const STAY_AWAKE: Duration = Duration::from_millis(2);
+/// Kernels keep panels of expanded weights on the stack.
+const STACK_BYTES: usize = 8 << 20;
+
+type Job<'a> = dyn Fn(&Worker) + Sync + 'a;
+
+/// Two cache lines, because Intel processors fetch them in pairs.
+#[derive(Default)]
+#[repr(align(128))]
+struct Padded<T>(T);
+
+pub struct Pool {
+    shared: Arc<Shared>,
+    workers: Vec<JoinHandle<()>>,
+    seating: Seating,
+}
+
+/// A thread's view of the running job.
+pub struct Worker<'a> {
+    index: usize,
+    shared: &'a Shared,
+}
+
+/// Tasks that may run in any order, and all end before the next phase begins.
+pub struct Phase {
+    tasks: usize,
+    claimed: Padded<AtomicUsize>,
+    finished: Padded<AtomicUsize>,
+}
+
+struct Shared {
+    door: Padded<Door>,
+    /// Whether each worker is in the job. A flag of its own spares it a contended counter.
+    inside: Box<[Padded<AtomicBool>]>,
+    sleepers: Padded<AtomicUsize>,
+    failed: AtomicBool,
+    panic: Mutex<Option<String>>,
+    stopping: AtomicBool,
+}
+
+struct Door {
+    /// Odd while a job is open.
+    epoch: AtomicU32,
+    job: UnsafeCell<*const Job<'static>>,
+}
+
+// SAFETY: the job is `Sync`. Its pointer is written only while the door is closed and nobody is inside.
+unsafe impl Sync for Door {}
+// SAFETY: as above.
+unsafe impl Send for Door {}
+
+/// What a thread unwinds with when it leaves a job in which another has panicked.
+struct Abandoned;
+
+impl Pool {
+    pub fn new(placement: &Placement) -> Result<Self> {
+        let seating = placement.resolve()?;
+        let nothing: &Job = &|_| {};
+        let shared = Arc::new(Shared {
+            door: Padded(Door { epoch: AtomicU32::new(0), job: UnsafeCell::new(nothing) }),
+            inside: (1..seating.threads()).map(|_| Padded::default()).collect(),
+            sleepers: Padded::default(),
+            failed: AtomicBool::new(false),
+            panic: Mutex::new(None),
+            stopping: AtomicBool::new(false),
+        });
+        let mut pool = Self { shared, workers: Vec::new(), seating };
+        for index in 1..pool.threads() {
+            let (shared, cpus) = (pool.shared.clone(), pool.seating.cpus[index].clone());
+            let builder = std::thread::Builder::new().name(format!("ftgen-cpu-{index}")).stack_size(STACK_BYTES);
+            let worker = builder.spawn(move || {
+                bind_thread(&cpus);
+                shared.serve(index);
+            });
+            pool.workers.push(worker.map_err(|cause| Error::Unavailable(format!("cannot start a thread: {cause}")))?);
+        }
+        Ok(pool)
+    }
+
+    /// Counting the caller.
+    pub fn threads(&self) -> usize {
+        self.seating.threads()
+    }
+
+    /// Where the threads run. The first seat is left free for the caller, whose affinity is its own business.
+    pub fn seating(&self) -> &Seating {
+        &self.seating
+    }
+
+    /// Runs `job` on this thread and on each worker that wakes before it returns here. Allocates nothing.
+    pub fn run(&mut self, job: impl Fn(&Worker) + Sync) -> Result<()> {
+        let shared = &*self.shared;
+        let door = &shared.door.0;
+        // SAFETY: the door is closed and `&mut self` excludes other callers. The borrow is erased only until the wait
+        // below, which nothing can unwind past.
+        unsafe { *door.job.get() = std::mem::transmute::<*const Job<'_>, *const Job<'static>>(&job) };
+        door.epoch.fetch_add(1, SeqCst);
+        if shared.sleepers.0.load(SeqCst) > 0 {
+            futex(&door.epoch, libc::FUTEX_WAKE, i32::MAX as u32);
+        }
+        shared.work(0, &job);
+        // We close and then look; a worker raises its flag and then looks. One of the two sees the other.
+        door.epoch.fetch_add(1, SeqCst);
+        wait_until(|| shared.inside.iter().all(|inside| !inside.0.load(SeqCst)));
+        if !shared.failed.load(Relaxed) {
+            return Ok(());
+        }
+        shared.failed.store(false, Relaxed);
+        let message = shared.panic.lock().unwrap_or_else(PoisonError::into_inner).take().unwrap_or_default();
+        Err(Error::Worker(format!("a CPU worker panicked: {message}")))
+    }
+}
+
+impl Drop for Pool {
+    fn drop(&mut self) {
+        self.shared.stopping.store(true, SeqCst);
+        self.shared.door.0.epoch.fetch_add(2, SeqCst);
+        futex(&self.shared.door.0.epoch, libc::FUTEX_WAKE, i32::MAX as u32);
+        self.workers.drain(..).for_each(|worker| drop(worker.join()));
+    }
+}
+
+impl Shared {
+    fn serve(&self, index: usize) {
+        let (door, inside) = (&self.door.0, &self.inside[index - 1].0);
+        let mut seen = 0;
+        loop {
+            let is_new = |epoch: u32| epoch != seen && epoch % 2 == 1;
+            let called = || is_new(door.epoch.load(Relaxed)) || self.stopping.load(Relaxed);
+            if !spin_until(STAY_AWAKE, called) {
+                self.sleepers.0.fetch_add(1, SeqCst);
+                let epoch = door.epoch.load(SeqCst);
+                if !is_new(epoch) && !self.stopping.load(SeqCst) {
+                    futex(&door.epoch, libc::FUTEX_WAIT, epoch);
+                }
+                self.sleepers.0.fetch_sub(1, SeqCst);
+            }
+            if self.stopping.load(Relaxed) {
+                return;
+            }
+            inside.store(true, SeqCst);
+            let epoch = door.epoch.load(SeqCst);
+            if is_new(epoch) {
+                // SAFETY: the door was open after our flag rose, so the caller keeps the job alive until it falls.
+                self.work(index, unsafe { &**door.job.get() });
+                seen = epoch;
+            }
+            inside.store(false, Release);
+        }
+    }
+
+    fn work(&self, index: usize, job: &Job) {
+        let Err(payload) = catch_unwind(AssertUnwindSafe(|| job(&Worker { index, shared: self }))) else { return };
+        if !payload.is::<Abandoned>() {
+            self.panic.lock().unwrap_or_else(PoisonError::into_inner).get_or_insert_with(|| describe(&*payload));
+            self.failed.store(true, Release);
+        }
+    }
+}
+
+fn describe(panic: &(dyn Any + Send)) -> String {
+    let text = panic.downcast_ref::<&str>().copied().or(panic.downcast_ref::<String>().map(String::as_str));
+    text.unwrap_or("no message").to_owned()
+}
+
+impl Worker<'_> {
+    /// Below [`Pool::threads`]; 0 is the caller.
+    pub fn index(&self) -> usize {
+        self.index
+    }
+
+    /// Waits for the result of tasks that others have claimed. Unwinds if one of them has panicked.
+    pub fn wait_until(&self, ready: impl Fn() -> bool) {
+        wait_until(|| {
+            self.leave_if_failed();
+            ready()
+        });
+    }
+
+    fn leave_if_failed(&self) {
+        if self.shared.failed.load(Relaxed) {
+            resume_unwind(Box::new(Abandoned));
+        }
+    }
+}
+
+impl Phase {
+    pub fn new(tasks: usize) -> Self {
+        Self { tasks, claimed: Padded::default(), finished: Padded::default() }
+    }
+
+    #[inline]
+    fn claim(&self, worker: &Worker) -> Option<usize> {
+        worker.leave_if_failed();
+        Some(self.claimed.0.fetch_add(1, Relaxed)).filter(|task| *task < self.tasks)
+    }
+
+    /// Runs tasks until none is left to claim. Other threads may still be running theirs.
+    #[inline]
+    pub fn each(&self, worker: &Worker, run: impl FnMut(usize)) {
+        self.finish(std::iter::from_fn(|| self.claim(worker)).map(run).count());
+    }
+
+    /// Like `each`, but claims one task ahead and names it, so that its weights can be prefetched.
+    #[inline]
+    pub fn each_ahead(&self, worker: &Worker, mut run: impl FnMut(usize, Option<usize>)) {
+        let (mut next, mut count) = (self.claim(worker), 0);
+        while let Some(task) = next {
+            // The last round is left to whoever is free first: claimed ahead, it would wait behind a slow thread.
+            let last_round = task + 2 * (worker.shared.inside.len() + 1) > self.tasks;
+            next = if last_round { None } else { self.claim(worker) };
+            run(task, next);
+            count += 1;
+            if last_round {
+                next = self.claim(worker);
+            }
+        }
+        self.finish(count);
+    }
+
+    fn finish(&self, count: usize) {
+        if count > 0 {
+            self.finished.0.fetch_add(count, Release);
+        }
+    }
+
+    /// Returns when every task has finished and its writes are visible. Unwinds if one has panicked.
+    pub fn wait(&self, worker: &Worker) {
+        worker.wait_until(|| self.finished.0.load(Acquire) == self.tasks);
+    }
+}
+
+/// Polls for at most `limit`, offering the core to other threads after [`KEEP_CORE`].
+pub fn spin_until(limit: Duration, ready: impl Fn() -> bool) -> bool {
+    let mut start = None;
+    loop {
+        for _ in 0..32 {
+            if ready() {
+                return true;
+            }
+            std::hint::spin_loop();
+        }
+        match start.get_or_insert_with(Instant::now).elapsed() {
+            waited if waited > limit => return false,
+            waited if waited > KEEP_CORE => std::thread::yield_now(),
+            _ => {}
+        }
+    }
+}
+
+/// Waits for threads that are inside a task. After a long wait they have lost their cores, so ours is set free.
+fn wait_until(ready: impl Fn() -> bool) {
+    if !spin_until(STAY_AWAKE, &ready) {
+        while !ready() {
+            std::thread::sleep(KEEP_CORE);
+        }
+    }
+}
+
+fn futex(word: &AtomicU32, operation: i32, value: u32) {
+    let no_timeout = std::ptr::null::<libc::timespec>();
+    // SAFETY: the word outlives the call. Callers look at it again, so an early return is harmless.
+    unsafe { libc::syscall(libc::SYS_futex, word.as_ptr(), operation | libc::FUTEX_PRIVATE_FLAG, value, no_timeout) };
+}

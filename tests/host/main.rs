@@ -1,0 +1,6 @@
+//! What CPU kernels stand on: LLVM, the loader, tiers, the pool and its placement, the profile.
+
+mod loading;
+mod placement;
+mod pool;
+mod tiers;
