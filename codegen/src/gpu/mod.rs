@@ -1,0 +1,3 @@
+//! The GPU families: one source for CUDA and HIP.
+
+pub mod print;
