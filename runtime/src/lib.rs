@@ -16,6 +16,8 @@ mod error;
 pub mod memory;
 mod options;
 #[doc(hidden)]
+pub mod profile;
+#[doc(hidden)]
 pub mod reference;
 #[doc(hidden)]
 pub mod step;

@@ -1,0 +1,68 @@
+//! `ftgen bench`: one file a benchmark, and what they share with `ftgen tune`.
+
+pub mod measure;
+pub mod plot;
+pub mod table;
+
+use std::path::PathBuf;
+
+use anyhow::{Result, ensure};
+use ftgen_codegen::{Key, Schedule};
+use ftgen_runtime::Bundle;
+use ftgen_runtime::profile::{Hardware, Profile};
+
+use super::output::print_json;
+
+#[derive(clap::Subcommand)]
+pub enum Benchmark {}
+
+impl Benchmark {
+    pub fn run(self) -> Result<()> {
+        match self {}
+    }
+}
+
+/// The flags of every command that measures.
+#[derive(clap::Args)]
+#[command(next_help_heading = "Output")]
+pub struct Common {
+    /// Print the results as JSON
+    #[arg(long)]
+    pub json: bool,
+    /// Also draw the results
+    #[arg(long, value_name = "FILE.svg", value_parser = plot::destination)]
+    pub plot: Option<PathBuf>,
+    /// Override the schedule, as in `knob=value,knob=value`
+    #[arg(long, hide = true, default_value = "")]
+    pub set: Schedule,
+}
+
+impl Common {
+    /// Builds the kernels as they would be served, with the profile's schedules, and then `--set`.
+    pub fn bundle(&self, keys: &[Key], hardware: &Hardware) -> Result<Bundle> {
+        let known: Vec<_> = keys.iter().flat_map(ftgen_codegen::knobs).map(|knob| knob.name).collect();
+        for name in self.set.0.keys() {
+            ensure!(known.contains(&name.as_str()), "these kernels have no knob {name}, only {}", known.join(", "));
+        }
+        let profile = Profile::load();
+        let schedule = |key: &Key| profile.schedule(key, hardware).into_iter().chain(self.set.0.clone()).collect();
+        Ok(ftgen_codegen::build_bundle(keys, |key| Schedule(schedule(key)))?)
+    }
+
+    /// Prints the report as JSON or the tables under the hardware's name, and draws the charts if asked to.
+    pub fn finish(
+        &self,
+        hardware: impl std::fmt::Display,
+        report: &impl serde::Serialize,
+        tables: &[table::Table],
+        charts: &[plot::Chart],
+    ) -> Result<()> {
+        if self.json {
+            print_json(report)?;
+        } else {
+            println!("{hardware}");
+            tables.iter().for_each(|table| print!("\n{table}"));
+        }
+        self.plot.iter().try_for_each(|path| plot::write(path, &hardware.to_string(), charts))
+    }
+}
