@@ -33,9 +33,9 @@ pub fn generate(key: &Key, schedule: &Schedule) -> Result<Generated> {
 }
 
 /// Machine code, from the kernel cache where it can. The generic GPU targets have none.
-fn compile(key: &Key, _source: &str) -> Result<Option<Vec<u8>>> {
+fn compile(key: &Key, source: &str) -> Result<Option<Vec<u8>>> {
     match key.family {
-        Family::Cpu => Ok(None),
+        Family::Cpu => crate::llvm::compile_cached(source, key.target.parse()?).map(Some),
 
         _ => Ok(None),
     }

@@ -13,11 +13,19 @@ use inkwell::targets::{CodeModel, FileType, RelocMode, Target, TargetTriple};
 use crate::{Error, Result};
 pub use library::{Llvm, open};
 
+const PASSES: &str = "default<O3>";
+
 /// An ELF object that the runtime can load: it calls no library and holds no writable data.
 pub fn compile(ir: &str, tier: Tier) -> Result<Vec<u8>> {
     let object = emit(ir, tier, FileType::Object)?;
     Image::link(&object).map_err(|cause| rejected(tier, cause))?;
     Ok(object)
+}
+
+/// [`compile`], through the kernel cache.
+pub fn compile_cached(ir: &str, tier: Tier) -> Result<Vec<u8>> {
+    let inputs = [ir, tier.triple(), tier.processor(), &tier.features(), PASSES, &open()?.version];
+    ftgen_runtime::disk::compile_cached(&inputs, || compile(ir, tier))
 }
 
 pub fn assembly(ir: &str, tier: Tier) -> Result<String> {
@@ -45,6 +53,6 @@ fn emit(ir: &str, tier: Tier, kind: FileType) -> Result<Vec<u8>> {
     module.set_triple(&triple);
     module.set_data_layout(&machine.get_target_data().get_data_layout());
     module.verify().map_err(failed)?;
-    module.run_passes("default<O3>", &machine, PassBuilderOptions::create()).map_err(failed)?;
+    module.run_passes(PASSES, &machine, PassBuilderOptions::create()).map_err(failed)?;
     Ok(machine.write_to_memory_buffer(&module, kind).map_err(failed)?.as_slice().to_vec())
 }
