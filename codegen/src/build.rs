@@ -8,7 +8,7 @@ use crate::{Error, Family, Generated, Key, Knob, Result, Schedule, Unit};
 /// The choices that `ftgen tune` sweeps for this key.
 pub fn knobs(key: &Key) -> Vec<Knob> {
     match key.family {
-        Family::Cpu => Vec::new(),
+        Family::Cpu => crate::cpu::knobs(key),
 
         Family::GpuDecode => Vec::new(),
 
@@ -22,7 +22,7 @@ pub fn generate(key: &Key, schedule: &Schedule) -> Result<Generated> {
     key.problem.layer.validate()?;
     let missing = || Err(Error::Compile(format!("no generator for {} {schedule}", key.name())));
     match key.family {
-        Family::Cpu => missing(),
+        Family::Cpu => crate::cpu::generate(key, schedule),
 
         Family::GpuDecode => missing(),
 

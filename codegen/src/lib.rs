@@ -3,6 +3,7 @@
 //! This crate is a part of ftgen. The stable interface is what `ftgen` and `ftgen-runtime` export.
 
 mod build;
+mod cpu;
 pub mod gpu;
 pub mod graph;
 pub mod llvm;

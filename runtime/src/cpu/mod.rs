@@ -1,8 +1,14 @@
 //! Runs experts on the CPU.
 
+mod batch;
+mod executor;
 mod features;
+pub mod kernels;
 pub mod object;
 pub mod placement;
 pub mod pool;
+mod tasks;
 pub mod tier;
 pub mod topology;
+
+pub use executor::{CpuExecutor, Output};

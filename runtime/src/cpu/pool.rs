@@ -28,7 +28,7 @@ type Job<'a> = dyn Fn(&Worker) + Sync + 'a;
 /// Two cache lines, because Intel processors fetch them in pairs.
 #[derive(Default)]
 #[repr(align(128))]
-struct Padded<T>(T);
+pub(super) struct Padded<T>(pub T);
 
 pub struct Pool {
     shared: Arc<Shared>,

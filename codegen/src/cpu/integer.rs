@@ -1,0 +1,171 @@
+//! Integer, table and codebook formats: from a granule to the bytes that a tier's dot product takes.
+
+use ftgen_formats::{Codes, MatrixLayout, Role};
+use serde::Serialize;
+
+use super::Settings;
+use super::input::Input;
+use super::isa::Dot;
+use super::print::{Printer, Type, splat};
+use super::walk::{GRANULES, Prefetch, Walk};
+use crate::graph::{BlockReader, Decoder, Graph, IntOp, Operand, Value};
+
+/// The context of `integer.ll.tera`.
+#[derive(Serialize)]
+pub struct IntegerFormat {
+    name: String,
+    symbol: String,
+    pub input: Input,
+    most_inputs: usize,
+    walk: Walk,
+    groups: usize,
+    min: bool,
+    zero: bool,
+    grid: Vec<i32>,
+    #[serde(flatten)]
+    bytes: Bytes,
+    /// What a decoded granule consists of, as a function's parameters.
+    parameters: Vec<String>,
+    granules: Vec<Granule>,
+    block: BlockFields,
+}
+
+/// How weights become the dot product's bytes.
+#[derive(Clone, Copy, Serialize)]
+struct Bytes {
+    /// `value = byte + offset`
+    offset: i32,
+    signed: bool,
+    /// With 16-bit sums, the primitive to call and how many quads it can add up. Otherwise `run` is 0.
+    multiply: &'static str,
+    run: usize,
+}
+
+#[derive(Serialize)]
+struct Granule {
+    code: String,
+    results: Vec<String>,
+    prefetches: Vec<Prefetch>,
+}
+
+#[derive(Serialize)]
+struct BlockFields {
+    code: String,
+    scale: String,
+    min: String,
+}
+
+impl Bytes {
+    fn new(codes: Codes, dot: Dot, groups: usize) -> Self {
+        let range = |table: [i8; 16]| table.into_iter().fold((0, 0), |(low, high), v| (v.min(low), v.max(high)));
+        let (least, most) = match codes {
+            Codes::Table(table) => (range(table).0.into(), range(table).1.into()),
+            Codes::Codebook(grid) => return Self::new(Codes::Table(grid.table()), dot, groups),
+            Codes::Integer(integer) => (integer.offset, integer.value(integer.mask())),
+            Codes::Float(_) => unreachable!("floats have kernels of their own"),
+        };
+        // A pair of products is at most 2 * span * 127.
+        let (span, quads) = (most - least, 8 / groups);
+        let run = (i32::from(i16::MAX) / (2 * 127 * span.max(1))) as usize;
+        let centred = match codes {
+            Codes::Integer(_) if span > 127 => least + 128,
+            Codes::Integer(_) => least,
+            _ => 0,
+        };
+        let (offset, signed, multiply, run) = match dot {
+            Dot::Signed => (centred, true, "multiply", 0),
+            Dot::Unsigned => (least, false, "multiply", 0),
+            Dot::Pairs if run == 0 => (centred, true, "multiply_signed", 1),
+            Dot::Pairs => (least, false, "multiply", quads.min(1 << run.ilog2())),
+        };
+        Self { offset, signed, multiply, run }
+    }
+
+    /// A granule's eight quads, and the table to look them up in, if any.
+    fn quads(self, decoder: &mut Decoder) -> (Vec<Value>, Option<[i8; 16]>) {
+        let operand = decoder.operand();
+        let graph = &mut *decoder.graph;
+        match operand {
+            Operand::Quads { words, integer } => {
+                let quad = |word| {
+                    let stepped = graph.int_by(IntOp::Shl, word, integer.step.ilog2());
+                    graph.int_by(IntOp::Xor, stepped, if self.offset == integer.offset { 0 } else { 0x8080_8080 })
+                };
+                (words.into_iter().map(quad).collect(), None)
+            }
+            Operand::Nibbles { words, table } => {
+                let quads = words.into_iter().flat_map(|word| [word, graph.int_by(IntOp::Shr, word, 4)]);
+                (quads.collect(), Some(table.map(|value| (i32::from(value) - self.offset) as i8)))
+            }
+            Operand::Floats { .. } => unreachable!("floats have kernels of their own"),
+        }
+    }
+}
+
+impl IntegerFormat {
+    /// For matrices of one format.
+    pub fn new(symbol: String, matrices: &[&MatrixLayout], settings: &Settings) -> Self {
+        let (format, layout) = (&matrices[0].spec.format, &matrices[0].block);
+        let groups = Decoder::groups(format);
+        let bytes = Bytes::new(format.codes, settings.isa.dot, groups);
+        let walk = Walk::new(matrices, settings.isa.lanes, settings.streams);
+        let has = |role| format.field(role).is_some();
+        let roles = [("scale", Role::Scale), ("min", Role::Min), ("zero", Role::Zero)];
+        let fields = || {
+            let present = roles.into_iter().filter(|&(_, role)| role == Role::Scale || has(role));
+            present.flat_map(|(name, role)| (0..groups).map(move |group| (name, role, group)))
+        };
+        let grid_symbol = format!("{symbol}.grid");
+
+        let granule = |(granule, prefetches)| {
+            let (mut graph, prefix) = (Graph::default(), format!("g{granule}"));
+            let one = graph.real(1.0);
+            let mut decoder = Decoder { graph: &mut graph, format, layout, reader: &BlockReader { layout, granule } };
+            let (quads, table) = bytes.quads(&mut decoder);
+            let fields: Vec<_> = fields().map(|(_, role, group)| decoder.field(role, group).unwrap_or(one)).collect();
+            let mut printer = Printer::new(&graph, &prefix, &grid_symbol);
+            let mut results: Vec<_> = quads.into_iter().map(|quad| look_up(&mut printer, quad, table)).collect();
+            results.extend(fields.into_iter().map(|field| printer.typed(field, Type::Floats)));
+            Granule { code: printer.finish(Vec::new()).code, results, prefetches }
+        };
+        let granules = walk.prefetches(GRANULES, GRANULES).into_iter().enumerate().map(granule).collect();
+
+        let quads = (0..8).map(|quad| format!("%words %quad{quad}"));
+        Self {
+            name: format.name.clone(),
+            input: Input::int8(settings.planes, groups, bytes.offset),
+            most_inputs: settings.most_routes * settings.planes,
+            min: has(Role::Min),
+            zero: has(Role::Zero),
+            grid: match format.codes {
+                Codes::Codebook(grid) => (0..1 << grid.index_bits()).map(|index| grid.entry(index) as i32).collect(),
+                _ => Vec::new(),
+            },
+            parameters: quads.chain(fields().map(|(name, _, group)| format!("%floats %{name}{group}"))).collect(),
+            block: BlockFields::new(matrices[0]),
+            symbol,
+            walk,
+            groups,
+            bytes,
+            granules,
+        }
+    }
+}
+
+fn look_up(printer: &mut Printer, quad: Value, table: Option<[i8; 16]>) -> String {
+    let quad = printer.typed(quad, Type::Words);
+    let Some(table) = table else { return quad };
+    let entries = table.map(|entry| format!("i8 {entry}")).join(", ");
+    format!("%words {}", printer.statement(&format!("call %words @lookup(<16 x i8> <{entries}>, {quad})")))
+}
+
+impl BlockFields {
+    fn new(matrix: &MatrixLayout) -> Self {
+        let (format, layout, mut graph) = (&matrix.spec.format, &matrix.block, Graph::default());
+        let mut decoder = Decoder { graph: &mut graph, format, layout, reader: &BlockReader { layout, granule: 0 } };
+        let fields = [Role::BlockScale, Role::BlockMin].map(|role| decoder.field(role, 0));
+        let mut printer = Printer::new(&graph, "block", "");
+        let [scale, min] = fields.map(|field| field.map_or(splat(1.0), |field| printer.operand(field, Type::Floats)));
+        Self { code: printer.finish(Vec::new()).code, scale, min }
+    }
+}

@@ -1,0 +1,149 @@
+//! The CPU's kernels: LLVM IR for one layer on one tier.
+
+mod float;
+mod input;
+mod integer;
+mod isa;
+mod path;
+mod print;
+mod walk;
+
+use ftgen_formats::{Codes, Format, LINE_BYTES, Projection, RecordLayout};
+use ftgen_runtime::abi::KernelStruct;
+use ftgen_runtime::cpu::kernels::{CombineArgs, ExpertArgs, PathPlan, Plan, Quantized, Route};
+use serde_json::json;
+
+use self::float::FloatFormat;
+use self::input::Input;
+use self::integer::IntegerFormat;
+use self::isa::Isa;
+use self::path::{Matrix, Path};
+use self::print::{Printer, Type};
+use crate::graph::activation;
+use crate::{Error, Generated, Key, Knob, Result, Schedule, render};
+
+pub fn knobs(_: &Key) -> Vec<Knob> {
+    vec![
+        // A thread prefetches the next window of weights in this many streams. The hardware's own prefetcher follows
+        // each, and keeps more lines in flight than one stream does.
+        Knob::new("streams", 4, [1, 2, 4, 8]),
+        // Or, if this is not 0, it prefetches one stream, this many bytes ahead of its reads.
+        Knob::new("distance", 0, [0, 1024, 2048, 4096]),
+        // 3 prefetches into L1, 2 and 1 into L2, and 0 around the caches.
+        Knob::new("locality", 2, [0, 1, 2, 3]),
+        Knob::new("claim", 4, [1, 2, 4, 8]),
+        Knob::new("token_tile", 64, [16, 32, 64]),
+    ]
+}
+
+/// What a unit's functions have in common.
+struct Settings {
+    isa: Isa,
+    planes: usize,
+    streams: usize,
+    most_routes: usize,
+}
+
+/// The functions that multiply a tile: one for each of the layer's formats.
+#[derive(Default)]
+struct Formats {
+    integers: Vec<IntegerFormat>,
+    floats: Vec<FloatFormat>,
+    /// Each format's symbol and input.
+    known: Vec<(Format, String, Input)>,
+}
+
+impl Formats {
+    fn find_or_add(&mut self, format: &Format, layout: &RecordLayout, settings: &Settings) -> (String, Input) {
+        if let Some((_, symbol, input)) = self.known.iter().find(|known| known.0 == *format) {
+            return (symbol.clone(), input.clone());
+        }
+        let users: Vec<_> = layout.matrices().filter(|(_, matrix)| matrix.spec.format == *format).collect();
+        // Two formats may have one name, and differ in a group's size.
+        let symbol = format!("{}.{}", users[0].0.name(), format.name);
+        let matrices: Vec<_> = users.into_iter().map(|(_, matrix)| matrix).collect();
+        let input = match format.codes {
+            Codes::Float(float) => {
+                &self.floats.push_mut(FloatFormat::new(symbol.clone(), float, &matrices, settings)).input
+            }
+            _ => &self.integers.push_mut(IntegerFormat::new(symbol.clone(), &matrices, settings)).input,
+        };
+        self.known.push((format.clone(), symbol.clone(), input.clone()));
+        (symbol, input.clone())
+    }
+}
+
+pub fn generate(key: &Key, schedule: &Schedule) -> Result<Generated> {
+    let (layer, knobs) = (&key.problem.layer, knobs(key));
+    let knob = |name, least, most| match schedule.value(&knobs, name) {
+        value if (least..=most).contains(&value) => Ok(value as usize),
+        value => Err(Error::Input(format!("the knob {name} is {value}; it must be {least} to {most}"))),
+    };
+    let distance = knob("distance", 0, 1 << 20)?;
+    let settings = Settings {
+        isa: Isa::of(key.target.parse()?),
+        planes: key.problem.precision.planes(),
+        streams: if distance > 0 { 1 } else { knob("streams", 1, 16)? },
+        most_routes: knob("token_tile", 1, 128)?,
+    };
+    let (layout, mut formats) = (RecordLayout::new(layer), Formats::default());
+
+    let matrix = |(projection, matrix): (Projection, &ftgen_formats::MatrixLayout)| {
+        let (function, input) = formats.find_or_add(&matrix.spec.format, &layout, &settings);
+        Matrix::new(projection, matrix, function, input, settings.most_routes)
+    };
+    let vector = PathPlan {
+        name: "vector".into(),
+        reproducible: true,
+        fewest_routes: 1,
+        most_routes: settings.most_routes,
+        input_per_token: true,
+        shares_input: true,
+    };
+    let paths = [Path::new(vector, layer, layout.matrices().map(matrix).collect())];
+    let mut inputs = Vec::new();
+    for input in paths.iter().flat_map(Path::inputs) {
+        if !inputs.contains(&input) {
+            inputs.push(input);
+        }
+    }
+
+    // A window is a tile of gate and one of up, or about as many bytes of down.
+    let window_bytes = layout.up.tile_stride;
+    let plan = Plan {
+        paths: paths.iter().map(|path| path.plan.clone()).collect(),
+        down_tiles: ((window_bytes + layout.down.tile_stride / 2) / layout.down.tile_stride).max(1),
+        claim: knob("claim", 1, 64)?,
+        slot: path::slot(&paths, layer),
+    };
+    let (graph, result) = activation(layer.activation);
+    let mut printer = Printer::new(&graph, "a", "");
+    let activated = printer.typed(result, Type::Floats);
+    let context = json!({
+        "title": key.name(),
+        "prelude": render(&format!("cpu/isa/{}.ll.tera", settings.isa.prelude), &settings.isa)?,
+        "lanes": settings.isa.lanes,
+        "has": settings.isa.has,
+        "args": {
+            "expert": ExpertArgs::offsets(),
+            "combine": CombineArgs::offsets(),
+            "route": Route::offsets(),
+            "route_bytes": size_of::<Route>(),
+        },
+        "quantized": Quantized::offsets(),
+        "hidden": layer.hidden,
+        "weight_on_input": layer.weight_on_input,
+        "activation": printer.finish(vec![activated]),
+        "integers": formats.integers,
+        "floats": formats.floats,
+        "inputs": inputs,
+        "paths": paths,
+        "down_tiles": plan.down_tiles,
+        "window_bytes": window_bytes,
+        "first_lines": if distance > 0 { distance } else { window_bytes / settings.streams }.div_ceil(LINE_BYTES),
+        "streams": settings.streams,
+        "distance": distance,
+        "locality": knob("locality", 0, 3)?,
+    });
+    Ok(Generated::new(render("cpu/unit.ll.tera", &context)?, &plan))
+}

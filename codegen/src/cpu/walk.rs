@@ -1,0 +1,43 @@
+//! How a kernel walks through a tile, and what it prefetches on the way.
+
+use ftgen_formats::{BLOCK, GRANULE, LINE_BYTES, MatrixLayout, TILE_ROWS};
+use serde::Serialize;
+
+pub const GRANULES: usize = BLOCK / GRANULE;
+
+/// A vector that is narrower than a tile passes over each block several times.
+#[derive(Serialize)]
+pub struct Walk {
+    block_bytes: usize,
+    /// How far each prefetch stream advances in one pass over a whole block.
+    pass_advance: usize,
+    /// The granules in these matrices' short last blocks.
+    short_lengths: Vec<usize>,
+    #[serde(skip)]
+    streams: usize,
+}
+
+/// A cache line, from a stream's cursor.
+#[derive(Serialize)]
+pub struct Prefetch {
+    stream: usize,
+    offset: usize,
+}
+
+impl Walk {
+    /// For matrices of one format.
+    pub fn new(matrices: &[&MatrixLayout], lanes: usize, streams: usize) -> Self {
+        let block_bytes = matrices[0].block.stride();
+        let short_lengths = matrices.iter().map(|matrix| matrix.columns % BLOCK / GRANULE).filter(|length| *length > 0);
+        let pass_advance = block_bytes.div_ceil(TILE_ROWS / lanes * streams);
+        Self { block_bytes, pass_advance, short_lengths: short_lengths.collect(), streams }
+    }
+
+    /// The lines that this many granules of a pass prefetch, dealt evenly into `shares`.
+    pub fn prefetches(&self, granules: usize, shares: usize) -> Vec<Vec<Prefetch>> {
+        let lines = (self.pass_advance * granules).div_ceil(GRANULES * LINE_BYTES) * self.streams;
+        let line = |line: usize| Prefetch { stream: line % self.streams, offset: line / self.streams * LINE_BYTES };
+        let bound = |share: usize| (share * lines).div_ceil(shares);
+        (0..shares).map(|share| (bound(share)..bound(share + 1)).map(line).collect()).collect()
+    }
+}

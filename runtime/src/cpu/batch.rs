@@ -1,0 +1,160 @@
+//! Groups a batch's routes by expert, and gives each its scratch memory.
+
+use std::ops::Range;
+use std::ptr::{null, null_mut};
+
+use ftgen_formats::limits;
+
+use super::kernels::{Kernels, ROUTE_PADDING, Route};
+use crate::memory::HostMemory;
+use crate::store::Records;
+use crate::{HostStep, Result};
+
+/// Longer batches run in chunks. Scratch memory is only touched as far as batches reach.
+const MOST_ROUTES: usize = 16_384;
+const SCRATCH_BYTES: usize = 256 << 20;
+const NO_ROUTE: usize = usize::MAX;
+
+/// One read of an expert, for some of its routes.
+#[derive(Clone)]
+pub struct Pass {
+    pub record: *const u8,
+    /// A place in [`Kernels::paths`].
+    pub path: usize,
+    pub routes: Range<usize>,
+}
+
+/// Every vector has its full capacity from the start, so that a step allocates nothing.
+pub struct Batch {
+    /// The routes that are not skipped, grouped by expert.
+    pub routes: Vec<Route>,
+    pub passes: Vec<Pass>,
+    /// The inputs to encode, each as a pass over one route.
+    pub inputs: Vec<Pass>,
+    /// Each route's output in the step's own order; null where it is skipped.
+    pub rows: Vec<*const f32>,
+    /// The batch's distinct experts.
+    experts: Vec<usize>,
+    /// By expert: how many routes it has, then where its next one goes. All zero between steps.
+    cursors: Vec<usize>,
+    /// For each of `routes`, its place in the step.
+    order: Vec<usize>,
+    /// By token: the route whose encoded input the others share.
+    encoded: Vec<usize>,
+    scratch: HostMemory,
+    capacity: usize,
+}
+
+// SAFETY: the pointers are followed only during a step, while what they point into is borrowed.
+unsafe impl Send for Batch {}
+// SAFETY: as above; the step's tasks write to disjoint places.
+unsafe impl Sync for Batch {}
+
+impl Batch {
+    pub fn new(slot_bytes: usize) -> Result<Self> {
+        let capacity = (SCRATCH_BYTES / slot_bytes).clamp(limits::TOP_K, MOST_ROUTES);
+        Ok(Self {
+            routes: Vec::with_capacity(capacity),
+            passes: Vec::with_capacity(capacity),
+            inputs: Vec::with_capacity(capacity),
+            rows: Vec::with_capacity(capacity),
+            experts: Vec::with_capacity(limits::EXPERTS),
+            cursors: vec![0; limits::EXPERTS],
+            order: Vec::with_capacity(capacity),
+            encoded: Vec::with_capacity(capacity),
+            scratch: HostMemory::new((capacity + ROUTE_PADDING) * slot_bytes)?,
+            capacity,
+        })
+    }
+
+    /// The most routes in a batch.
+    pub fn capacity(&self) -> usize {
+        self.capacity
+    }
+
+    /// Takes a checked step of at least one route. Its weighted rows go to `rows` or, without that, to scratch memory.
+    pub fn fill(&mut self, kernels: &Kernels, records: &Records, step: &HostStep, rows: Option<*mut f32>, dedup: bool) {
+        self.sort(step.ids, &records.owned);
+        self.split(kernels, records, dedup);
+
+        let (hidden, slot) = (kernels.layer.hidden, kernels.plan.slot);
+        let tokens = step.x.len() / hidden;
+        let top_k = step.ids.len() / tokens;
+        refill(&mut self.rows, step.ids.len(), null());
+        refill(&mut self.encoded, tokens, NO_ROUTE);
+        self.routes.clear();
+        self.inputs.clear();
+        let scratch = self.scratch.as_mut_ptr();
+        let slot_of = |route: usize| scratch.wrapping_add(route * slot.bytes);
+        for pass in &self.passes {
+            let plan = &kernels.paths[pass.path].plan;
+            for route in pass.routes.clone() {
+                let (place, mut owner) = (self.order[route], route);
+                let token = place / top_k;
+                if plan.input_per_token {
+                    owner = owner.min(self.encoded[token]);
+                    self.encoded[token] = owner;
+                }
+                if owner == route {
+                    self.inputs.push(Pass { routes: route..route + 1, ..*pass });
+                }
+                let own_row = || slot_of(route).wrapping_add(slot.output).cast();
+                let output = rows.map_or_else(own_row, |rows| rows.wrapping_add(place * hidden));
+                self.rows[place] = output;
+                self.routes.push(Route {
+                    x: step.x[token * hidden..].as_ptr(),
+                    gate_input: match kernels.layer.gate {
+                        Some(_) => slot_of(owner).wrapping_add(if plan.shares_input { 0 } else { slot.gate_input }),
+                        None => null_mut(),
+                    },
+                    up_input: slot_of(owner),
+                    down_input: slot_of(route).wrapping_add(slot.down_input),
+                    output,
+                    weight: step.weights[place],
+                });
+            }
+        }
+    }
+
+    /// A counting sort, which leaves each expert's cursor at the end of its routes.
+    fn sort(&mut self, ids: &[i32], owned: &Range<usize>) {
+        let routed = || ids.iter().map(|&id| id as usize).enumerate().filter(|(_, expert)| owned.contains(expert));
+        self.experts.clear();
+        for (_, expert) in routed() {
+            if self.cursors[expert] == 0 {
+                self.experts.push(expert);
+            }
+            self.cursors[expert] += 1;
+        }
+        let mut end = 0;
+        for &expert in &self.experts {
+            end += std::mem::replace(&mut self.cursors[expert], end);
+        }
+        refill(&mut self.order, end, NO_ROUTE);
+        for (place, expert) in routed() {
+            self.order[self.cursors[expert]] = place;
+            self.cursors[expert] += 1;
+        }
+    }
+
+    /// Gives each expert as few passes as its path allows, of like size.
+    fn split(&mut self, kernels: &Kernels, records: &Records, dedup: bool) {
+        self.passes.clear();
+        let mut start = 0;
+        for &expert in &self.experts {
+            let end = std::mem::take(&mut self.cursors[expert]);
+            let path = if dedup { kernels.path_for(end - start) } else { 0 };
+            let most = if dedup { kernels.paths[path].plan.most_routes } else { 1 };
+            for passes_left in (1..=(end - start).div_ceil(most)).rev() {
+                let routes = start..start + (end - start).div_ceil(passes_left);
+                start = routes.end;
+                self.passes.push(Pass { record: records.record(expert).as_ptr(), path, routes });
+            }
+        }
+    }
+}
+
+fn refill<T: Clone>(vector: &mut Vec<T>, length: usize, value: T) {
+    vector.clear();
+    vector.resize(length, value);
+}

@@ -1,0 +1,125 @@
+//! Runs a layer's experts on the pool.
+
+use super::batch::Batch;
+use super::kernels::Kernels;
+use super::placement::Seating;
+use super::pool::{Placement, Pool};
+use super::tasks::{Progress, Sums, Tasks};
+use super::tier::Tier;
+use crate::bundle::{Family, Problem, Unit};
+use crate::store::Records;
+use crate::{Bundle, Error, HostStep, Options, Precision, Result};
+
+/// Where a step's results go.
+pub enum Output<'a> {
+    /// `[tokens, hidden]`: each token's sum over its routes.
+    Tokens(&'a mut [f32]),
+    /// `[tokens * top_k, hidden]`: each route's weighted row, untouched where the route is skipped.
+    Routes(&'a mut [f32]),
+}
+
+pub struct CpuExecutor {
+    pool: Pool,
+    tier: Tier,
+    notes: Vec<String>,
+    precision: Precision,
+    dedup: bool,
+    kernels: Vec<Kernels>,
+    batch: Batch,
+    progress: Progress,
+    expert_reads: u64,
+}
+
+impl CpuExecutor {
+    /// Loads the bundle's kernels of the best tier that this machine runs, for every layer, and starts the threads.
+    pub fn new(bundle: &Bundle, options: &Options) -> Result<Self> {
+        let units = |tier: Tier| {
+            bundle.units.iter().filter(move |Unit { key, .. }| {
+                key.family == Family::Cpu && key.target == tier.name() && key.problem.precision == options.precision
+            })
+        };
+        let wanted = options.isa.as_deref().map(Tier::from_user).transpose()?;
+        let (tier, mut notes) = Tier::choose(wanted, |tier| units(tier).next().is_some())?;
+        let kernels = units(tier).map(|unit| Kernels::load(unit, options.reproducible)).collect::<Result<Vec<_>>>()?;
+        let batch = Batch::new(kernels.iter().map(|kernels| kernels.plan.slot.bytes).fold(1, usize::max))?;
+        let pool = Pool::new(&Placement::from(options))?;
+        notes.extend_from_slice(&pool.seating().notes);
+        let (progress, precision, dedup) = (Progress::new(pool.threads()), options.precision, options.dedup);
+        Ok(Self { pool, tier, notes, precision, dedup, kernels, batch, progress, expert_reads: 0 })
+    }
+
+    pub fn tier(&self) -> Tier {
+        self.tier
+    }
+
+    /// Counting the caller.
+    pub fn threads(&self) -> usize {
+        self.pool.threads()
+    }
+
+    pub fn seating(&self) -> &Seating {
+        self.pool.seating()
+    }
+
+    /// The reason for each fallback.
+    pub fn notes(&self) -> &[String] {
+        &self.notes
+    }
+
+    /// The threads, for measurements that must share their cores.
+    pub fn pool(&mut self) -> &mut Pool {
+        &mut self.pool
+    }
+
+    pub fn set_dedup(&mut self, dedup: bool) {
+        self.dedup = dedup;
+    }
+
+    /// How many times an expert's weights have been read.
+    pub fn expert_reads(&self) -> u64 {
+        self.expert_reads
+    }
+
+    /// Runs a batch of any size. Allocates nothing.
+    pub fn run(&mut self, records: &Records, step: &HostStep, output: Output) -> Result<()> {
+        let ((tokens, top_k), hidden) = (step.shape(&records.spec)?, records.spec.hidden);
+        let (output, per_route) = match output {
+            Output::Tokens(y) => (y, false),
+            Output::Routes(rows) => (rows, true),
+        };
+        let token_values = if per_route { top_k * hidden } else { hidden };
+        if output.len() != tokens * token_values {
+            let (has, needs) = (output.len(), tokens * token_values);
+            return Err(Error::Input(format!("the output has {has} values, and {tokens} tokens need {needs}")));
+        }
+        let Some(kernels) = self.kernels.iter().find(|kernels| kernels.layer == records.spec) else {
+            let (problem, tier) = (Problem { layer: records.spec.clone(), precision: self.precision }, self.tier);
+            return Err(Error::Bundle(format!("the bundle has no {tier} kernels for {problem}; run `ftgen build`")));
+        };
+        if step.ids.is_empty() {
+            output.fill(0.0);
+            return Ok(());
+        }
+
+        // Chunks of like size leave no short one, which would read every expert for a few tokens.
+        let chunk = tokens.div_ceil(tokens.div_ceil(self.batch.capacity() / top_k));
+        let routes = step.ids.chunks(chunk * top_k).zip(step.weights.chunks(chunk * top_k));
+        let chunks = step.x.chunks(chunk * hidden).zip(routes).zip(output.chunks_mut(chunk * token_values));
+        for ((x, (ids, weights)), output) in chunks {
+            let y = output.as_mut_ptr();
+            self.batch.fill(kernels, records, &HostStep { x, ids, weights }, per_route.then_some(y), self.dedup);
+            self.expert_reads += self.batch.passes.len() as u64;
+            if !self.batch.passes.is_empty() {
+                let sums = Sums { y, tokens: if per_route { 0 } else { x.len() / hidden } };
+                let tasks = Tasks::new(kernels, &records.layout, &self.batch, &self.progress, sums);
+                if let Err(error) = self.pool.run(|worker| tasks.work(worker)) {
+                    self.progress = Progress::new(self.pool.threads());
+                    return Err(error);
+                }
+            } else if !per_route {
+                output.fill(0.0);
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,211 @@
+//! A batch as one list of tasks, which threads claim in order:
+//!
+//! ```text
+//! | encode inputs | gate and up: pass 0, pass 1, ... | down: pass 0, pass 1, ... | combine |
+//! ```
+//!
+//! A task needs only a prefix of the list to have ended. An expert's down matrix needs that expert's gate and up, which
+//! ended long before, so no thread stands at a barrier while there are weights left to read.
+
+use std::ops::Range;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+
+use ftgen_formats::{GRANULE, RecordLayout, TILE_ROWS};
+
+use super::batch::{Batch, Pass};
+use super::kernels::{CombineArgs, Entry, ExpertArgs, Kernels};
+use super::pool::{Padded, Worker};
+
+/// No task is held.
+const IDLE: usize = usize::MAX;
+
+/// For each thread, the first task that it has claimed and not ended. A plain store publishes it: a shared counter of
+/// ended tasks would stall the thread, and its prefetches, for a trip across the chip.
+pub struct Progress(Box<[Padded<AtomicUsize>]>);
+
+impl Progress {
+    pub fn new(threads: usize) -> Self {
+        Self((0..threads).map(|_| Padded(AtomicUsize::new(IDLE))).collect())
+    }
+
+    /// Every claimed task before this one has ended, and its writes are visible.
+    fn first_open(&self) -> usize {
+        self.0.iter().map(|held| held.0.load(Acquire)).min().unwrap_or(IDLE)
+    }
+}
+
+/// Where the sums over each token's routes go.
+#[derive(Clone, Copy)]
+pub struct Sums {
+    pub y: *mut f32,
+    pub tokens: usize,
+}
+
+pub struct Tasks<'a> {
+    kernels: &'a Kernels,
+    layout: &'a RecordLayout,
+    batch: &'a Batch,
+    progress: &'a Progress,
+    sums: Sums,
+    /// Tasks for each pass or token.
+    up_pieces: usize,
+    down_pieces: usize,
+    sum_pieces: usize,
+    /// Where the stages begin, and where the list ends.
+    first_up: usize,
+    first_down: usize,
+    first_sum: usize,
+    end: usize,
+    claimed: Padded<AtomicUsize>,
+}
+
+// SAFETY: `sums.y` is borrowed for the step, and tasks write to disjoint parts of it.
+unsafe impl Sync for Tasks<'_> {}
+
+#[derive(Clone, Copy)]
+enum Task {
+    Prepare { input: usize },
+    GateUp { pass: usize, piece: usize },
+    Down { pass: usize, piece: usize },
+    Combine { token: usize, piece: usize },
+}
+
+impl<'a> Tasks<'a> {
+    pub fn new(
+        kernels: &'a Kernels,
+        layout: &'a RecordLayout,
+        batch: &'a Batch,
+        progress: &'a Progress,
+        sums: Sums,
+    ) -> Self {
+        let up_pieces = kernels.layer.intermediate / GRANULE;
+        let down_pieces = layout.down.tiles().div_ceil(kernels.plan.down_tiles);
+        let sum_pieces = (progress.0.len() / sums.tokens.max(1)).clamp(1, kernels.layer.hidden / GRANULE);
+        let first_up = batch.inputs.len();
+        let first_down = first_up + batch.passes.len() * up_pieces;
+        let first_sum = first_down + batch.passes.len() * down_pieces;
+        let (end, claimed) = (first_sum + sums.tokens * sum_pieces, Padded::default());
+        Self {
+            kernels,
+            layout,
+            batch,
+            progress,
+            sums,
+            up_pieces,
+            down_pieces,
+            sum_pieces,
+            first_up,
+            first_down,
+            first_sum,
+            end,
+            claimed,
+        }
+    }
+
+    /// Runs tasks until none is left to claim.
+    pub fn work(&self, worker: &Worker) {
+        let held = &self.progress.0[worker.index()].0;
+        // Whoever claims after us sees this store, so no task is ever claimed and not accounted for.
+        held.store(self.claimed.0.load(Relaxed), Relaxed);
+        let (mut claim, mut ended, mut streaming) = (self.claim(0), 0, false);
+        while let Some(number) = claim.next() {
+            held.store(number, Release);
+            let task = self.task(number);
+            // A task that reads weights prefetches the next one's, so that one is claimed before this one begins.
+            let weights = self.weights(task);
+            if weights.is_some() && claim.is_empty() && number + self.progress.0.len() < self.first_sum {
+                claim = self.claim(number);
+            }
+            if let Some(next) = weights.filter(|_| !std::mem::replace(&mut streaming, true)) {
+                self.call(self.kernels.prefetch, &self.batch.passes[0], 0, next);
+            }
+            if self.needs(task) > ended {
+                worker.wait_until(|| self.progress.first_open() >= self.needs(task));
+                ended = self.progress.first_open().max(self.needs(task));
+            }
+            let next = claim.clone().next().and_then(|next| self.weights(self.task(next)));
+            self.run(task, next.or(weights).unwrap_or_default());
+            if claim.is_empty() {
+                claim = self.claim(number);
+            }
+        }
+        held.store(IDLE, Release);
+    }
+
+    /// Claims several tasks while many are left, to spare the shared counter, and single ones towards a stage's end.
+    fn claim(&self, last: usize) -> Range<usize> {
+        let stage_end = [self.first_up, self.first_sum].into_iter().find(|end| last + 1 < *end).unwrap_or(self.end);
+        let plenty = self.kernels.plan.claim;
+        let count = (stage_end.saturating_sub(last) / (2 * plenty * self.progress.0.len())).clamp(1, plenty);
+        let first = self.claimed.0.fetch_add(count, AcqRel);
+        first..self.end.min(first + count)
+    }
+
+    fn task(&self, number: usize) -> Task {
+        let split = |first: usize, pieces: usize| ((number - first) / pieces, (number - first) % pieces);
+        if number < self.first_up {
+            Task::Prepare { input: number }
+        } else if number < self.first_down {
+            let (pass, piece) = split(self.first_up, self.up_pieces);
+            Task::GateUp { pass, piece }
+        } else if number < self.first_sum {
+            let (pass, piece) = split(self.first_down, self.down_pieces);
+            Task::Down { pass, piece }
+        } else {
+            let (token, piece) = split(self.first_sum, self.sum_pieces);
+            Task::Combine { token, piece }
+        }
+    }
+
+    /// How many of the list's tasks must have ended before this one begins.
+    fn needs(&self, task: Task) -> usize {
+        match task {
+            Task::Prepare { .. } => 0,
+            Task::GateUp { .. } => self.first_up,
+            Task::Down { pass, .. } => self.first_up + (pass + 1) * self.up_pieces,
+            Task::Combine { .. } => self.first_sum,
+        }
+    }
+
+    /// The first weights that a task reads.
+    fn weights(&self, task: Task) -> Option<*const u8> {
+        let (pass, offset) = match task {
+            Task::GateUp { pass, piece } => (pass, piece * (GRANULE / TILE_ROWS) * self.layout.up.tile_stride),
+            Task::Down { pass, piece } => {
+                (pass, self.layout.down.block_offset(piece * self.kernels.plan.down_tiles, 0))
+            }
+            _ => return None,
+        };
+        Some(self.batch.passes[pass].record.wrapping_add(offset))
+    }
+
+    fn run(&self, task: Task, next: *const u8) {
+        let (passes, path) = (&self.batch.passes, |pass: &Pass| &self.kernels.paths[pass.path]);
+        match task {
+            Task::Prepare { input } => {
+                let pass = &self.batch.inputs[input];
+                self.call(path(pass).prepare, pass, 0, next);
+            }
+            Task::GateUp { pass, piece } => self.call(path(&passes[pass]).gate_up, &passes[pass], piece, next),
+            Task::Down { pass, piece } => self.call(path(&passes[pass]).down, &passes[pass], piece, next),
+            Task::Combine { token, piece } => self.combine(token, piece),
+        }
+    }
+
+    fn call(&self, entry: Entry<ExpertArgs>, pass: &Pass, piece: usize, next: *const u8) {
+        let routes = &self.batch.routes[pass.routes.clone()];
+        let args = ExpertArgs { record: pass.record, piece, next, routes: routes.as_ptr(), count: routes.len() };
+        // SAFETY: the kernels are this layer's, the routes point into memory that the step has borrowed, the tasks
+        // whose results this one reads have ended, and no other writes this piece of these routes.
+        unsafe { entry(&args) }
+    }
+
+    fn combine(&self, token: usize, piece: usize) {
+        let (hidden, top_k) = (self.kernels.layer.hidden, self.batch.rows.len() / self.sums.tokens);
+        let [first, end] = [piece, piece + 1].map(|piece| piece * (hidden / GRANULE) / self.sum_pieces);
+        let (rows, y) = (self.batch.rows[token * top_k..].as_ptr(), self.sums.y.wrapping_add(token * hidden));
+        // SAFETY: every row has been written, and no other task writes this range of the token.
+        unsafe { (self.kernels.combine)(&CombineArgs { rows, top_k, first, granules: end - first, y }) }
+    }
+}
