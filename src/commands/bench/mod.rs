@@ -40,12 +40,18 @@ pub struct Common {
 impl Common {
     /// Builds the kernels as they would be served, with the profile's schedules, and then `--set`.
     pub fn bundle(&self, keys: &[Key], hardware: &Hardware) -> Result<Bundle> {
+        self.bundle_with(keys, hardware, &Schedule::default())
+    }
+
+    fn bundle_with(&self, keys: &[Key], hardware: &Hardware, variant: &Schedule) -> Result<Bundle> {
+        let mut set = self.set.0.clone();
+        set.extend(variant.0.clone());
         let known: Vec<_> = keys.iter().flat_map(ftgen_codegen::knobs).map(|knob| knob.name).collect();
-        for name in self.set.0.keys() {
+        for name in set.keys() {
             ensure!(known.contains(&name.as_str()), "these kernels have no knob {name}, only {}", known.join(", "));
         }
         let profile = Profile::load();
-        let schedule = |key: &Key| profile.schedule(key, hardware).into_iter().chain(self.set.0.clone()).collect();
+        let schedule = |key: &Key| profile.schedule(key, hardware).into_iter().chain(set.clone()).collect();
         Ok(ftgen_codegen::build_bundle(keys, |key| Schedule(schedule(key)))?)
     }
 
