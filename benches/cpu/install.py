@@ -57,7 +57,7 @@ def install_ggml(folder: Path, scratch: Path, march: str) -> None:
     settings += [f"CMAKE_{language}_FLAGS=-march={march}" for language in ("C", "CXX")]
     call("cmake", "-S", source, "-B", build, *(f"-D{setting}" for setting in settings))
     call("cmake", "--build", build, "--target", "ggml-cpu", "--parallel", len(os.sched_getaffinity(0)))
-    for library in build.glob("bin/libggml-*.so.0"):
+    for library in build.glob("bin/libggml-*.so.1"):
         shutil.copy(library, folder / "lib")
     driver, libraries = Path(__file__).with_name("ggml_peer.c"), sorted(folder.glob("lib/libggml-*"))
     call("cc", "-O2", "-pthread", driver, f"-I{source}/ggml/include", *libraries, "-lm", "-o", folder / "ggml_peer")

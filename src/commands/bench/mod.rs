@@ -1,7 +1,11 @@
 //! `ftgen bench`: one file a benchmark, and what they share with `ftgen tune`.
 
+mod bw;
+mod bw_report;
+mod ceiling;
 pub mod measure;
 pub mod plot;
+pub mod replay;
 pub mod table;
 
 use std::path::PathBuf;
@@ -14,11 +18,16 @@ use ftgen_runtime::profile::{Hardware, Profile};
 use super::output::print_json;
 
 #[derive(clap::Subcommand)]
-pub enum Benchmark {}
+pub enum Benchmark {
+    /// The CPU kernels against the memory's ceiling and the link, and the verdict for `--backend auto`
+    Bw(bw::Arguments),
+}
 
 impl Benchmark {
     pub fn run(self) -> Result<()> {
-        match self {}
+        match self {
+            Self::Bw(arguments) => bw::run(arguments),
+        }
     }
 }
 
