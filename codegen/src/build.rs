@@ -1,6 +1,8 @@
 //! From keys to compiled units.
 
 use ftgen_runtime::Bundle;
+use ftgen_runtime::gpu::compiler;
+use ftgen_runtime::gpu::driver::Target;
 use rayon::prelude::*;
 
 use crate::{Error, Family, Generated, Key, Knob, Result, Schedule, Unit};
@@ -37,7 +39,10 @@ fn compile(key: &Key, source: &str) -> Result<Option<Vec<u8>>> {
     match key.family {
         Family::Cpu => crate::llvm::compile_cached(source, key.target.parse()?).map(Some),
 
-        _ => Ok(None),
+        _ => match Target::parse(&key.target)? {
+            target if target.is_generic() => Ok(None),
+            target => compiler::compile(source, &target).map(Some),
+        },
     }
 }
 

@@ -13,6 +13,8 @@ pub mod cpu;
 pub mod disk;
 mod error;
 #[doc(hidden)]
+pub mod gpu;
+#[doc(hidden)]
 pub mod memory;
 mod options;
 #[doc(hidden)]

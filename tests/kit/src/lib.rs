@@ -1,3 +1,4 @@
 //! What ftgen's tests share.
 
+pub mod gpu;
 pub mod layers;

@@ -2,7 +2,11 @@
 
 use std::sync::Arc;
 
+use serde::de::DeserializeOwned;
+
 use super::{DeviceInfo, Driver, DriverError, DriverResult, Handle, note_release};
+use crate::bundle::{Family, Problem};
+use crate::{Bundle, Error, Result};
 
 /// A shared reference to one card.
 #[derive(Clone)]
@@ -19,6 +23,51 @@ impl std::fmt::Debug for Device {
 impl Device {
     pub fn new(driver: Arc<dyn Driver>) -> Self {
         Self { driver }
+    }
+
+    /// Card `index` of NVIDIA's driver, in its primary context, or else of AMD's.
+    pub fn open(index: usize) -> Result<Self> {
+        Self::find(Some(index))
+    }
+
+    /// The calling thread's current context or device, or else card 0.
+    pub fn current() -> Result<Self> {
+        Self::find(None)
+    }
+
+    fn find(index: Option<usize>) -> Result<Self> {
+        type Open = fn(Option<usize>) -> DriverResult<Device>;
+        let vendors: &[(&str, Open)] = &[
+            #[cfg(feature = "cuda")]
+            ("CUDA", super::native::cuda::open),
+            #[cfg(feature = "hip")]
+            ("HIP", super::native::hip::open),
+        ];
+        let mut reasons = Vec::new();
+        for (vendor, open) in vendors {
+            match open(index) {
+                Ok(device) => return Ok(device),
+                Err(error) => reasons.push(format!("{vendor}: {error}")),
+            }
+        }
+        if vendors.is_empty() {
+            reasons.push("the runtime was built without its `cuda` and `hip` features".into());
+        }
+        Err(Error::Unavailable(format!("no usable GPU. {}", reasons.join(". "))))
+    }
+
+    /// Loads a family's unit for this card: the one built for its architecture, or else the generic one.
+    pub fn load<Plan: DeserializeOwned>(
+        &self,
+        bundle: &Bundle,
+        family: Family,
+        problem: &Problem,
+    ) -> Result<(Module, Plan)> {
+        let target = &self.info().target;
+        let unit = bundle.require(family, problem, &[&target.name, target.vendor.generic()])?;
+        let plan = unit.plan()?;
+        let module = self.module(&unit.source, unit.binary.as_deref());
+        Ok((module.map_err(|error| DriverError::new(format!("loading {}", unit.key.name()), error))?, plan))
     }
 
     pub fn info(&self) -> &DeviceInfo {

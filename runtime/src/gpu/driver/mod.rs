@@ -2,11 +2,15 @@
 
 mod device;
 mod memory;
+#[cfg(any(feature = "cuda", feature = "hip"))]
+mod native;
 mod stream;
 mod target;
 
 pub use device::{Device, Function, Module};
 pub use memory::{Buffer, Plain, Registration};
+#[cfg(feature = "hip")]
+pub use native::hip;
 pub use stream::{Event, Graph, Stream};
 pub use target::{Target, Vendor};
 
@@ -17,7 +21,7 @@ pub type DevicePtr = u64;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Handle(pub usize);
 
-/// A driver's or a GPU compiler's refusal.
+/// A driver's refusal.
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{action}: {reason}")]
 pub struct DriverError {
@@ -28,6 +32,12 @@ pub struct DriverError {
 impl DriverError {
     pub fn new(action: impl ToString, reason: impl ToString) -> Self {
         Self { action: action.to_string(), reason: reason.to_string() }
+    }
+}
+
+impl From<DriverError> for crate::Error {
+    fn from(error: DriverError) -> Self {
+        Self::Device(error.to_string())
     }
 }
 

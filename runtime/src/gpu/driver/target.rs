@@ -1,6 +1,6 @@
 //! The GPU architectures that kernels are generated for.
 
-use super::{DriverError, DriverResult};
+use crate::{Error, Result};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -31,7 +31,7 @@ pub struct Target {
 }
 
 impl Target {
-    pub fn parse(name: &str) -> DriverResult<Self> {
+    pub fn parse(name: &str) -> Result<Self> {
         let target = |vendor, sm, gfx| Ok(Self { vendor, name: name.to_owned(), sm, gfx });
         let number = |digits: &str| digits.parse::<u32>().ok().filter(|number| number.to_string() == digits);
         let sm = name.strip_prefix("sm_").and_then(number);
@@ -45,10 +45,10 @@ impl Target {
             ("hip", ..) => target(Vendor::Hip, 0, 0),
             (_, Some(sm @ 75..=999), _) => target(Vendor::Cuda, sm, 0),
             (_, _, Some(gfx @ 9..=12)) => target(Vendor::Hip, 0, gfx),
-            _ => Err(DriverError::new(
-                format!("unknown GPU architecture `{name}`"),
-                "expected sm_75 or later (such as sm_90), gfx9 to gfx12 (such as gfx942 or gfx1100), cuda or hip",
-            )),
+            _ => Err(Error::Input(format!(
+                "unknown GPU architecture {name:?}: expected sm_75 or later (such as sm_90), gfx9 to gfx12 (such as \
+                 gfx942 or gfx1100), cuda or hip"
+            ))),
         }
     }
 

@@ -1,0 +1,6 @@
+//! The GPU side.
+
+pub mod compiler;
+pub mod driver;
+#[cfg(any(feature = "cuda", feature = "hip"))]
+mod libraries;

@@ -1,0 +1,99 @@
+//! A card for a test to run on: an emulated one, or this machine's.
+
+mod emulator;
+mod kernel;
+mod memory;
+pub mod native;
+mod queue;
+
+use std::sync::Arc;
+
+pub use emulator::{Counts, Emulator, Faults};
+use ftgen_codegen::{Family, Generated, Key, Problem, Schedule, Unit};
+use ftgen_runtime::Bundle;
+use ftgen_runtime::gpu::driver::Device;
+
+pub struct Card {
+    device: Device,
+    emulator: Option<Arc<Emulator>>,
+}
+
+impl Card {
+    pub fn emulated(architecture: &str) -> Self {
+        let emulator = Arc::new(Emulator::new(architecture));
+        Self { device: Device::new(emulator.clone()), emulator: Some(emulator) }
+    }
+
+    pub fn hardware() -> Self {
+        Self { device: Device::open(0).unwrap_or_else(|error| panic!("{error}")), emulator: None }
+    }
+
+    pub fn device(&self) -> &Device {
+        &self.device
+    }
+
+    pub fn is_emulated(&self) -> bool {
+        self.emulator.is_some()
+    }
+
+    /// For injecting faults and reading counts.
+    pub fn emulator(&self) -> &Emulator {
+        self.emulator.as_ref().expect("an emulated card")
+    }
+
+    pub fn target(&self) -> String {
+        self.device.info().target.name.clone()
+    }
+
+    pub fn keys(&self, families: &[Family], problem: &Problem) -> Vec<Key> {
+        families.iter().map(|&family| Key { family, problem: problem.clone(), target: self.target() }).collect()
+    }
+
+    /// Default schedules. GPU units hold only their source, which the card compiles when it loads them.
+    pub fn bundle(&self, keys: &[Key]) -> Bundle {
+        self.bundle_with(keys, &Schedule::default())
+    }
+
+    pub fn bundle_with(&self, keys: &[Key], schedule: &Schedule) -> Bundle {
+        let unit = |key: &Key| match key.family {
+            Family::Cpu => ftgen_codegen::build_unit(key, schedule),
+            _ => ftgen_codegen::generate(key, schedule).map(|Generated { source, plan }| Unit {
+                key: key.clone(),
+                plan,
+                source,
+                binary: None,
+            }),
+        };
+        Bundle { units: keys.iter().map(|key| unit(key).unwrap_or_else(|error| panic!("{error}"))).collect() }
+    }
+}
+
+/// Turns `fn name(card: &Card) { .. }` into a test for each emulated card and an ignored one for a real card. A list
+/// such as `[cuda_emulated = "sm_90"]` before the function picks the emulated cards.
+#[macro_export]
+macro_rules! on_cards {
+    ([$($test:ident = $architecture:literal),*] $(#[$meta:meta])* fn $name:ident($card:ident: $type:ty) $body:block) => {
+        $(#[$meta])*
+        fn $name($card: $type) $body
+
+        mod $name {
+            $(#[test]
+            fn $test() {
+                super::$name(&$crate::gpu::Card::emulated($architecture));
+            })*
+
+            #[test]
+            #[ignore = "needs a GPU"]
+            fn hardware() {
+                super::$name(&$crate::gpu::Card::hardware());
+            }
+        }
+    };
+    ($($(#[$meta:meta])* fn $name:ident($card:ident: $type:ty) $body:block)*) => {$(
+        $crate::on_cards! {
+            [cuda_emulated = "sm_90", hip_wave64 = "gfx942", hip_wave32 = "gfx1100"]
+            $(#[$meta])* fn $name($card: $type) $body
+        }
+    )*};
+}
+pub use on_cards;
