@@ -12,7 +12,7 @@ pub fn knobs(key: &Key) -> Vec<Knob> {
     match key.family {
         Family::Cpu => crate::cpu::knobs(key),
 
-        Family::GpuDecode => Vec::new(),
+        Family::GpuDecode => crate::gpu::decode::knobs(key),
 
         Family::GpuPrefill => Vec::new(),
 
@@ -26,7 +26,7 @@ pub fn generate(key: &Key, schedule: &Schedule) -> Result<Generated> {
     match key.family {
         Family::Cpu => crate::cpu::generate(key, schedule),
 
-        Family::GpuDecode => missing(),
+        Family::GpuDecode => crate::gpu::decode::generate(key, schedule),
 
         Family::GpuPrefill => missing(),
 

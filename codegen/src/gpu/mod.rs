@@ -1,3 +1,4 @@
 //! The GPU families: one source for CUDA and HIP.
 
+pub mod decode;
 pub mod print;

@@ -90,7 +90,7 @@ fn up_to(limit: u64) -> RangedU64ValueParser<usize> {
     (1..=limit).into()
 }
 
-fn geometry(text: &str) -> Result<[usize; 4]> {
+pub fn geometry(text: &str) -> Result<[usize; 4]> {
     let numbers = text.split(',').map(|number| number.trim().parse()).collect::<Result<Vec<_>, _>>()?;
     numbers.try_into().ok().context("expected four numbers, as in 2048,768,128,8")
 }

@@ -3,9 +3,11 @@
 mod bw;
 mod bw_report;
 mod ceiling;
+mod layer;
 pub mod measure;
 pub mod plot;
 pub mod replay;
+pub mod resident;
 pub mod table;
 
 use std::path::PathBuf;
@@ -21,12 +23,15 @@ use super::output::print_json;
 pub enum Benchmark {
     /// The CPU kernels against the memory's ceiling and the link, and the verdict for `--backend auto`
     Bw(bw::Arguments),
+    /// The GPU's decode kernels on one resident layer
+    Layer(layer::Arguments),
 }
 
 impl Benchmark {
     pub fn run(self) -> Result<()> {
         match self {
             Self::Bw(arguments) => bw::run(arguments),
+            Self::Layer(arguments) => layer::run(arguments),
         }
     }
 }

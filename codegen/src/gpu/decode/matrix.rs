@@ -1,0 +1,263 @@
+//! What the kernels know of one matrix: its constants, and the programs that decode a granule.
+
+use ftgen_formats::{BLOCK, Codes, Factor, Float, GRANULE, MatrixLayout, Role, TILE_ROWS};
+use serde::Serialize;
+
+use crate::gpu::print;
+use crate::graph::{BlockReader, Decoder, Graph, IntOp, Op, Operand, Value};
+
+const GRANULES: usize = BLOCK / GRANULE;
+
+/// The context of `gpu/decode/matrix.cu.tera`.
+#[derive(Serialize)]
+pub struct Matrix {
+    pub name: &'static str,
+    title: String,
+    operand: &'static str,
+    constants: Vec<String>,
+    header_lines: Vec<HeaderLine>,
+    shared_values: Vec<SharedValue>,
+    table: Option<Table>,
+    /// The codebook, as lines of C.
+    grid: Vec<String>,
+    programs: [Program; 2],
+    /// The size of the template's `Column`: one plane of a block of input.
+    pub column_bytes: usize,
+    pub grid_bytes: usize,
+}
+
+/// Where a matrix stands in its layer.
+pub struct Place<'a> {
+    pub name: &'static str,
+    pub layout: &'a MatrixLayout,
+    /// The up matrix, if its tiles alternate with these and decode alike.
+    pub partner: Option<&'a MatrixLayout>,
+    pub is_up: bool,
+    /// Where its quantized x lies among an input's.
+    pub input_offset: usize,
+}
+
+#[derive(Serialize)]
+struct HeaderLine {
+    offset: usize,
+    bytes: usize,
+}
+
+#[derive(Serialize)]
+struct SharedValue {
+    word: usize,
+    offset: usize,
+}
+
+/// A table's entries less the smallest, four to a word.
+#[derive(Serialize)]
+struct Table {
+    words: Vec<String>,
+    /// Every entry is below 128.
+    narrow: bool,
+}
+
+/// A function of the granule's number. Granules that decode alike share a case.
+#[derive(Serialize)]
+struct Program {
+    signature: &'static str,
+    cases: Vec<Case>,
+}
+
+#[derive(Serialize)]
+struct Case {
+    granules: Vec<usize>,
+    lines: Vec<String>,
+}
+
+/// How decoded weights meet their inputs.
+struct Products {
+    /// A struct of `gpu/decode/operands.cu.tera`.
+    operand: &'static str,
+    /// Of a granule.
+    words: usize,
+    /// Nibble `i` is the column, among eight, that decoding puts in place `i`.
+    order: u32,
+    /// What a weight's value exceeds its unsigned operand by.
+    offset: i32,
+    /// What a weight's value exceeds its float operand by, as a power of two.
+    unit_log2: i32,
+}
+
+impl Products {
+    fn of(codes: Codes) -> Self {
+        let plain = |operand, words| Self { operand, words, order: 0x7654_3210, offset: 0, unit_log2: 0 };
+        let looked_up = |table: [i8; 16]| Self { order: 0x7362_5140, offset: smallest(table), ..plain("Int8", 8) };
+        match codes {
+            Codes::Integer(integer) => Self { offset: integer.offset, ..plain("Int8", 8) },
+            Codes::Table(table) => looked_up(table),
+            Codes::Codebook(grid) => looked_up(grid.table()),
+            Codes::Float(Float::F32) => plain("Single", 32),
+            Codes::Float(Float::Bf16) => plain("Brain", 16),
+            Codes::Float(Float::F16) => plain("Half", 16),
+            Codes::Float(float) => {
+                Self { order: 0x7564_3120, unit_log2: if float == Float::E4m3 { 8 } else { 0 }, ..plain("Half", 16) }
+            }
+        }
+    }
+}
+
+fn smallest(table: [i8; 16]) -> i32 {
+    table.into_iter().fold(i8::MAX, i8::min).into()
+}
+
+impl Table {
+    fn new(table: [i8; 16]) -> Self {
+        let raised = table.map(|entry| (i32::from(entry) - smallest(table)) as u8);
+        let words = raised.as_chunks().0.iter().map(|&bytes| format!("{:#010x}", u32::from_le_bytes(bytes))).collect();
+        Self { words, narrow: raised.iter().all(|&entry| entry < 128) }
+    }
+}
+
+impl Matrix {
+    pub fn new(place: &Place) -> Self {
+        let layout = place.layout;
+        let (format, block) = (&layout.spec.format, &layout.block);
+        let (products, groups) = (Products::of(format.codes), Decoder::groups(format));
+        let (has_zero, has_min) = (format.field(Role::Zero).is_some(), format.field(Role::Min).is_some());
+        // A granule's terms: its step, then for each group a correction, a sum and a scaled sum, as far as needed.
+        let sums = 1 + groups * usize::from(products.offset != 0);
+        let scaled_sums = sums + groups * usize::from(has_zero);
+        let terms = (scaled_sums + groups * usize::from(has_min)).next_power_of_two();
+
+        let shared = block.headers.iter().filter(|header| header.field.shared).map(|header| header.field.count());
+        let shared_value = |index| SharedValue { word: block.header_lines.len() + index, offset: 4 * index };
+        let shared_values: Vec<_> = (0..shared.sum()).map(shared_value).collect();
+        let (table, grid) = match format.codes {
+            Codes::Table(table) => (Some(table), Vec::new()),
+            Codes::Codebook(grid) => (Some(grid.table()), (0..1 << grid.index_bits()).map(|i| grid.entry(i)).collect()),
+            _ => (None, Vec::new()),
+        };
+
+        let matrices = 1 + usize::from(place.partner.is_some());
+        let affine = |layout: &MatrixLayout| layout.factor_offset.or(layout.bias_offset).unwrap_or(0);
+        let numbers = [
+            ("MATRICES", matrices),
+            ("SIDE", place.is_up.into()),
+            ("TILES", layout.rows / TILE_ROWS * matrices),
+            ("FIRST_TILE", layout.first_tile),
+            ("TILE_STRIDE", layout.tile_stride / matrices),
+            ("TILE_BYTES", layout.tile_bytes),
+            ("BLOCKS", layout.blocks()),
+            ("BLOCK_BYTES", block.stride()),
+            ("LAST_GRANULES", layout.granules_in(layout.blocks() - 1)),
+            ("HEADER_WORDS", (block.header_lines.len() + shared_values.len()).max(1)),
+            ("CODES_OFFSET", block.codes_offset),
+            ("CODE_WORDS", format.codes.words()),
+            ("GRID_ENTRIES", grid.len()),
+            ("GROUPS", groups),
+            ("TERMS", terms),
+            ("CORRECTIONS", 1),
+            ("SUMS", sums),
+            ("SCALED_SUMS", scaled_sums),
+            ("FACTOR_OFFSET", layout.factor_offset.unwrap_or(0)),
+            ("BIAS_OFFSET", layout.bias_offset.unwrap_or(0)),
+            ("NEXT_AFFINE", place.partner.map_or(0, |partner| affine(partner) - affine(layout))),
+            ("ORDER_OFFSET", layout.order_offset.unwrap_or(0)),
+            ("INPUT_OFFSET", place.input_offset),
+        ];
+        let mut constants: Vec<_> = numbers.iter().map(|(name, value)| format!("int {name} = {value}")).collect();
+        constants.extend([
+            format!("u32 ORDER = {:#x}", products.order),
+            format!("int OFFSET = {}", products.offset),
+            format!("float UNIT = 0x1p{}f", format.unit_log2 + products.unit_log2),
+            format!("bool HAS_ZERO = {has_zero}, HAS_MIN = {has_min}"),
+            format!("bool ROW_FACTORS = {}", layout.spec.factor == Factor::PerRow),
+        ]);
+
+        let hex_line = |entries: &[u32]| entries.iter().map(|entry| format!("{entry:#010x}")).collect::<Vec<_>>();
+        let codes = "decode_codes(int granule, const u32* header, const u32* codes, const u32* grid, u32* operands)";
+        let fields = "decode_fields(int granule, const u32* header, Fields& fields)";
+        Self {
+            name: place.name,
+            title: format!("{} x {} in {}", layout.rows * matrices, layout.columns, format.name),
+            operand: products.operand,
+            constants,
+            header_lines: block.header_lines.iter().map(|l| HeaderLine { offset: l.offset, bytes: l.bytes }).collect(),
+            shared_values,
+            table: table.map(Table::new),
+            grid: grid.chunks(8).map(|entries| hex_line(entries).join(", ")).collect(),
+            programs: [Program::new(codes, layout, decode_codes), Program::new(fields, layout, decode_fields)],
+            column_bytes: GRANULES * 4 * (products.words + terms) + 16,
+            grid_bytes: 4 * grid.len(),
+        }
+    }
+}
+
+/// Values, each with the statement that uses it.
+type Results = Vec<(Value, String)>;
+
+impl Program {
+    fn new(signature: &'static str, layout: &MatrixLayout, build: fn(&mut Decoder) -> Results) -> Self {
+        let (format, block) = (&layout.spec.format, &layout.block);
+        let mut cases: Vec<Case> = Vec::new();
+        for granule in 0..GRANULES {
+            let (mut graph, reader) = (Graph::default(), BlockReader { layout: block, granule });
+            let results = build(&mut Decoder { graph: &mut graph, format, layout: block, reader: &reader });
+            let leaf = |op| match op {
+                Op::Line(line) => match block.header_lines.iter().position(|header| *header == line) {
+                    Some(word) => format!("header[{word}]"),
+                    None => format!("codes[{}]", (line.offset - block.bytes(granule)) / (4 * TILE_ROWS)),
+                },
+                Op::Shared(offset) => format!("header[{}]", block.header_lines.len() + offset / 4),
+                _ => unreachable!("decoding reads nothing but its block"),
+            };
+            let (values, uses): (Vec<_>, Vec<_>) = results.into_iter().unzip();
+            let lines = [print::statements(&graph, &values, &leaf), uses].concat();
+            match cases.iter_mut().find(|case| case.lines == lines) {
+                Some(case) => case.granules.push(granule),
+                None => cases.push(Case { granules: vec![granule], lines }),
+            }
+        }
+        Self { signature, cases }
+    }
+}
+
+fn decode_codes(decoder: &mut Decoder) -> Results {
+    let operand = decoder.operand();
+    let graph = &mut *decoder.graph;
+    let words = match operand {
+        Operand::Nibbles { words, .. } => {
+            let look_up = |(index, word)| (word, format!("look_up({}, operands + {});", print::word(word), 2 * index));
+            return words.into_iter().enumerate().map(look_up).collect();
+        }
+        Operand::Quads { words, integer } => {
+            words.into_iter().map(|quad| graph.int_by(IntOp::Shl, quad, integer.step.ilog2())).collect()
+        }
+        Operand::Floats { words, float } if float.bits() == 8 => {
+            let pairs = words.into_iter().flat_map(|word| [(word, 0), (word, 8)]);
+            pairs.map(|(word, first_bit)| halves(graph, word, first_bit, float)).collect()
+        }
+        Operand::Floats { words, .. } => words,
+    };
+    let assign = |(index, word)| (word, format!("operands[{index}] = {};", print::word(word)));
+    words.into_iter().enumerate().map(assign).collect()
+}
+
+/// Two f16 from the 8-bit floats at `first_bit` of a word's halves. An E4M3 comes out 2^8 times too small.
+fn halves(graph: &mut Graph, word: Value, first_bit: usize, float: Float) -> Value {
+    if float == Float::E5m2 {
+        return graph.moved(word, first_bit, 8, 0xff00_ff00);
+    }
+    let (signs, rest) = (graph.moved(word, first_bit, 8, 0x8000_8000), graph.moved(word, first_bit, 7, 0x3f80_3f80));
+    graph.int(IntOp::Or, signs, rest)
+}
+
+fn decode_fields(decoder: &mut Decoder) -> Results {
+    let grouped = [(Role::Scale, "scale", 1.0), (Role::Min, "min", 0.0), (Role::Zero, "zero", 0.0)];
+    let mut wanted =
+        vec![(Role::BlockScale, 0, "block_scale".into(), 1.0), (Role::BlockMin, 0, "block_min".into(), 1.0)];
+    for group in 0..Decoder::groups(decoder.format) {
+        wanted.extend(grouped.map(|(role, name, absent)| (role, group, format!("{name}[{group}]"), absent)));
+    }
+    let assign = |(role, group, name, absent): (Role, usize, String, f32)| {
+        let value = decoder.field(role, group).unwrap_or_else(|| decoder.graph.real(absent));
+        (value, format!("fields.{name} = {};", print::float(value)))
+    };
+    wanted.into_iter().map(assign).collect()
+}

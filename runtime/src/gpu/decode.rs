@@ -1,0 +1,192 @@
+//! Launches the GPU's expert kernels for few tokens. They are exact in the sense of `docs/architecture.md`, and take a
+//! batch of any size in chunks.
+
+use ftgen_formats::{BLOCK, limits};
+use serde::{Deserialize, Serialize};
+
+use super::driver::{Buffer, Device, Function, Launch, Stream};
+use crate::bundle::{Family, Problem};
+use crate::step::{DeviceStep, ExpertWork};
+use crate::{Bundle, Result, kernel_struct};
+
+/// The routes of a chunk: dedup has a thread for each.
+pub const MOST_ROUTES: usize = 1024;
+/// The u32s of a group of routes to one expert: its slot, its count, and up to eight routes.
+pub const GROUP_WORDS: usize = 16;
+pub const SUM_THREADS: u32 = 128;
+const WARP: usize = 32;
+
+kernel_struct! {
+    /// What every kernel of the family is given.
+    pub struct DecodeArguments {
+        x: u64 as "const void*",
+        ids: u64 as "const void*",
+        weights: u64 as "const void*",
+        y: u64 as "void*",
+        records: u64 as "const u8*",
+        fault: u64 as "u32*",
+        groups: u64 as "u32*",
+        inputs: u64 as "u8*",
+        hidden: u64 as "u8*",
+        /// Each route's weighted row. Null where one token's kernel sums them itself.
+        rows: u64 as "float*",
+        tokens: u32 as "u32",
+        top_k: u32 as "u32",
+        first_present: i32 as "i32",
+        end_present: i32 as "i32",
+        id_limit: i32 as "i32",
+        x_type: u32 as "u32",
+        ids_type: u32 as "u32",
+        weights_type: u32 as "u32",
+        y_type: u32 as "u32",
+    }
+}
+
+/// A kernel's blocks for one route or group.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Shape {
+    pub blocks: u32,
+    pub threads: u32,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct DecodePlan {
+    pub single_up: Shape,
+    pub single_down: Shape,
+    pub up: Shape,
+    pub down: Shape,
+    /// The most routes in a group.
+    pub group_tokens: usize,
+    /// Whether x is quantized for each route rather than for each token.
+    pub input_per_route: bool,
+    /// Of one quantized x.
+    pub input_bytes: usize,
+    /// Of one route's quantized activations.
+    pub hidden_bytes: usize,
+}
+
+/// The kernels of one problem, with their scratch memory. Steps that share it must be ordered, as on one stream.
+pub struct DecodeKernels {
+    plan: DecodePlan,
+    hidden_size: usize,
+    /// The most tokens and routes in a chunk.
+    chunk_tokens: usize,
+    chunk_routes: usize,
+    single_up: Function,
+    single_down: Function,
+    dedup: Function,
+    up: Function,
+    down: Function,
+    sum: Function,
+    groups: Buffer,
+    inputs: Buffer,
+    hidden: Buffer,
+    rows: Buffer,
+}
+
+impl DecodeKernels {
+    /// `max_tokens` only sizes the chunks.
+    pub fn new(device: &Device, bundle: &Bundle, problem: &Problem, max_tokens: usize) -> Result<Self> {
+        let (module, plan) = device.load::<DecodePlan>(bundle, Family::GpuDecode, problem)?;
+        let layer = &problem.layer;
+        let chunk_tokens = max_tokens.clamp(1, MOST_ROUTES);
+        let chunk_routes = (chunk_tokens * layer.top_k).clamp(limits::TOP_K, MOST_ROUTES);
+        let inputs = if plan.input_per_route { chunk_routes } else { chunk_tokens };
+        Ok(Self {
+            hidden_size: layer.hidden,
+            chunk_tokens,
+            chunk_routes,
+            single_up: module.function("gate_up_single")?,
+            single_down: module.function("down_single")?,
+            dedup: module.function("dedup")?,
+            up: module.function("gate_up")?,
+            down: module.function("down")?,
+            sum: module.function("sum_routes")?,
+            groups: device.zeroed(chunk_routes * GROUP_WORDS * size_of::<u32>())?,
+            inputs: device.zeroed(inputs * plan.input_bytes)?,
+            hidden: device.zeroed(chunk_routes * plan.hidden_bytes)?,
+            rows: device.allocate(chunk_routes * layer.hidden * size_of::<f32>())?,
+            plan,
+        })
+    }
+
+    /// Puts the work on the stream. It allocates nothing and never waits, so it can be captured.
+    ///
+    /// # Safety
+    ///
+    /// The work's addresses hold what it says they do, and they and `self` outlive the stream's use of them.
+    pub unsafe fn enqueue(&self, stream: &Stream, work: &ExpertWork) -> Result<()> {
+        let step = &work.step;
+        step.check()?;
+        let chunk = self.chunk_tokens.min(self.chunk_routes / step.top_k.max(1));
+        for first in (0..step.tokens).step_by(chunk) {
+            let mut part = step.chunk(first..step.tokens.min(first + chunk), self.hidden_size);
+            if work.per_route {
+                part.y = step.y.skip(first * step.top_k * self.hidden_size);
+            }
+            // SAFETY: the chunk lies within the caller's arrays, and fits the scratch memory.
+            unsafe { self.enqueue_chunk(stream, work, &part) }?;
+        }
+        Ok(())
+    }
+
+    unsafe fn enqueue_chunk(&self, stream: &Stream, work: &ExpertWork, step: &DeviceStep) -> Result<()> {
+        let (plan, routes) = (&self.plan, step.tokens * step.top_k);
+        let single = step.tokens == 1 && routes > 0;
+        let arguments = self.arguments(work, step, single);
+        let launch = |function, shape: Shape, copies: usize| {
+            let launch = Launch::grid([shape.blocks, copies as u32, 1], shape.threads).dependent(true);
+            // SAFETY: the caller's promise.
+            unsafe { stream.launch(function, launch, &arguments) }
+        };
+        if single {
+            launch(&self.single_up, plan.single_up, routes)?;
+            return Ok(launch(&self.single_down, plan.single_down, 1)?);
+        }
+
+        let threads = routes.max(8 * WARP).next_multiple_of(2 * WARP);
+        let warps = self.hidden_size.div_ceil(BLOCK) * if plan.input_per_route { routes } else { step.tokens };
+        let blocks = 1 + warps.div_ceil(threads / WARP);
+        launch(&self.dedup, Shape { blocks: blocks as u32, threads: threads as u32 }, 1)?;
+        // Each expert has at most one group that is not full.
+        let experts = work.present.len().min(routes);
+        let groups = experts + (routes - experts) / plan.group_tokens;
+        launch(&self.up, plan.up, groups)?;
+        launch(&self.down, plan.down, groups)?;
+        if !work.per_route {
+            let blocks = (self.hidden_size as u32).div_ceil(4 * SUM_THREADS);
+            launch(&self.sum, Shape { blocks, threads: SUM_THREADS }, step.tokens)?;
+        }
+        Ok(())
+    }
+
+    fn arguments(&self, work: &ExpertWork, step: &DeviceStep, single: bool) -> DecodeArguments {
+        let id = |id: usize| id.min(work.id_limit).min(i32::MAX as usize) as i32;
+        let rows = match (work.per_route, single) {
+            (true, _) => step.y.address,
+            (false, true) => 0,
+            (false, false) => self.rows.ptr(),
+        };
+        DecodeArguments {
+            x: step.x.address,
+            ids: step.ids.address,
+            weights: step.weights.address,
+            y: step.y.address,
+            records: work.records,
+            fault: work.fault,
+            groups: self.groups.ptr(),
+            inputs: self.inputs.ptr(),
+            hidden: self.hidden.ptr(),
+            rows,
+            tokens: step.tokens as u32,
+            top_k: step.top_k as u32,
+            first_present: id(work.present.start),
+            end_present: id(work.present.end),
+            id_limit: id(work.id_limit),
+            x_type: step.x.dtype as u32,
+            ids_type: step.ids.dtype as u32,
+            weights_type: step.weights.dtype as u32,
+            y_type: step.y.dtype as u32,
+        }
+    }
+}
