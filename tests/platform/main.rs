@@ -1,6 +1,7 @@
 //! The GPU drivers, compilers and preludes.
 
 mod driver;
+mod hip;
 mod prelude;
 
 use ftgen_runtime::gpu::driver::Target;

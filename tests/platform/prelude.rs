@@ -1,12 +1,13 @@
 //! Every vendor's primitives give what Rust's own arithmetic does.
 
 use ftgen_runtime::gpu::driver::{Device, Function, Launch};
-use ftgen_testkit::gpu::{Card, on_cards};
+use ftgen_testkit::gpu::{Card, MockHip, on_cards};
 use half::{bf16, f16};
 
 pub fn probe(device: &Device, name: &str) -> Function {
     let source = crate::with_prelude(&device.info().target, crate::PROBES);
-    device.module(&source, None).unwrap().function(name).unwrap()
+    let image = (device.info().name == "mock").then(|| MockHip::image(&source));
+    device.module(&source, image.as_deref()).unwrap().function(name).unwrap()
 }
 
 const THREADS: usize = 128;

@@ -188,6 +188,10 @@ impl Emulator {
         self.state().region(address as usize)?.1.kind
     }
 
+    pub(super) fn argument_bytes(&self, function: Handle) -> usize {
+        self.state().kernels[&function].argument_bytes
+    }
+
     fn state(&self) -> MutexGuard<'_, State> {
         self.state.lock().unwrap_or_else(|poisoned| poisoned.into_inner())
     }

@@ -3,6 +3,7 @@
 mod emulator;
 mod kernel;
 mod memory;
+mod mock_hip;
 pub mod native;
 mod queue;
 
@@ -12,6 +13,7 @@ pub use emulator::{Counts, Emulator, Faults};
 use ftgen_codegen::{Family, Generated, Key, Problem, Schedule, Unit};
 use ftgen_runtime::Bundle;
 use ftgen_runtime::gpu::driver::Device;
+pub use mock_hip::{MockHip, Rocm};
 
 pub struct Card {
     device: Device,

@@ -51,3 +51,32 @@ ATOMIC(__hip_atomic_exchange, x)
 #define __hip_atomic_compare_exchange_strong(p, old, x, success, failure, scope) __atomic_compare_exchange_n(p, old, x, false, success, failure)
 #define __hip_atomic_load(p, order, scope) __atomic_load_n(p, order)
 #define __hip_atomic_store(p, x, order, scope) __atomic_store_n(p, x, order)
+
+// The 16 x 16 x 16 products of bf16, after the register layouts in AMD's ISA guides. A lane has the same terms of A's
+// row lane % 16 and of B's column lane % 16, and sums of that column; `row_of` says of which rows.
+namespace emulated {
+template <int LANES, int SHARING, class Operand, class Sums, class RowOf>
+static Sums matrix_product(Group<LANES>* groups, Operand a, Operand b, Sums sums, RowOf row_of) {
+    constexpr int TERMS = 16 / SHARING;
+    static_assert(sizeof(Operand) == 2 * TERMS && sizeof(Sums) == 1024 / LANES, "the instruction's registers");
+    struct Operands { float a[TERMS], b[TERMS]; } mine;
+    for (int k = 0; k < TERMS; k++) {
+        mine.a[k] = __builtin_bit_cast(float, unsigned(a[k]) << 16), mine.b[k] = __builtin_bit_cast(float, unsigned(b[k]) << 16);
+    }
+    const Exchanged<Operands> all = exchange(groups, mine);
+    const unsigned lane = threadIdx.x % LANES;
+    if (all.present != ~0ull >> (64 - LANES)) __builtin_trap();
+    if (SHARING == 1 && __builtin_memcmp(&mine, all.values + (lane ^ 16), sizeof(mine))) __builtin_trap();
+    for (int i = 0; i < 256 / LANES; i++)
+        for (int part = 0; part < 16 * SHARING; part += 16)
+            for (int k = 0; k < TERMS; k++) sums[i] += all.values[part + row_of(lane / 16, i)].a[k] * all.values[part + lane % 16].b[k];
+    return sums;
+}
+}  // namespace emulated
+
+#define __builtin_amdgcn_mfma_f32_16x16x16bf16_1k(a, b, sums, ...) \
+    emulated::matrix_product<64, 4>(emulated::running->waves, a, b, sums, [](int quarter, int i) { return 4 * quarter + i; })
+#define __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32(a, b, sums) \
+    emulated::matrix_product<32, 1>(emulated::running->warps, a, b, sums, [](int half, int i) { return 2 * i + half; })
+#define __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32_gfx12(a, b, sums) \
+    emulated::matrix_product<32, 2>(emulated::running->warps, a, b, sums, [](int half, int i) { return 8 * half + i; })
