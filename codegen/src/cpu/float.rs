@@ -1,6 +1,6 @@
 //! Float formats.
 
-use ftgen_formats::{Float, MatrixLayout, Role};
+use ftgen_formats::{Codes, Float, Format, MatrixLayout, Role};
 use serde::Serialize;
 
 use super::Settings;
@@ -25,6 +25,8 @@ pub struct FloatFormat {
     scales: Program,
     /// For each eight columns of a granule.
     prefetches: Vec<Vec<Prefetch>>,
+    /// For a whole granule, if its lines are a GEMM's panel as they are stored.
+    panel_prefetches: Option<Vec<Prefetch>>,
 }
 
 impl FloatFormat {
@@ -48,6 +50,7 @@ impl FloatFormat {
             most_inputs: settings.most_routes,
             bits: float.bits(),
             codes_offset: layout.codes_offset,
+            panel_prefetches: Self::is_panel(format).then(|| walk.whole_tiles().prefetches(1, 1).remove(0)),
             scales: printer.finish(scales),
             prefetches: walk.prefetches(1, 4),
             symbol,
@@ -55,6 +58,10 @@ impl FloatFormat {
             float,
             groups,
         }
+    }
+
+    fn is_panel(format: &Format) -> bool {
+        format.codes == Codes::Float(Float::Bf16) && format.fields.is_empty()
     }
 
     /// What the widened weights lack of their values: E4M3 is read as an f16 with the same exponent bits.

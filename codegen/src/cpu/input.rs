@@ -27,6 +27,10 @@ impl Input {
         Self::float("f32", 4)
     }
 
+    pub fn bf16() -> Self {
+        Self::float("bf16", 2)
+    }
+
     fn float(kind: &'static str, bytes: usize) -> Self {
         Self { kind, symbol: format!("encode.{kind}"), granule_bytes: bytes * GRANULE, planes: 1, groups: 1, offset: 0 }
     }

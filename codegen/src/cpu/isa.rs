@@ -43,4 +43,8 @@ impl Isa {
         let name = |feature: &str| (feature.trim_start_matches('+').replace('-', "_"), true);
         Self { lanes, has: tier.features().split(',').map(name).collect(), dot, prelude }
     }
+
+    pub fn has(&self, feature: &str) -> bool {
+        self.has.contains_key(feature)
+    }
 }

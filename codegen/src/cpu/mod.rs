@@ -1,6 +1,7 @@
 //! The CPU's kernels: LLVM IR for one layer on one tier.
 
 mod float;
+mod gemm;
 mod input;
 mod integer;
 mod isa;
@@ -10,10 +11,11 @@ mod walk;
 
 use ftgen_formats::{Codes, Format, LINE_BYTES, Projection, RecordLayout};
 use ftgen_runtime::abi::KernelStruct;
-use ftgen_runtime::cpu::kernels::{CombineArgs, ExpertArgs, PathPlan, Plan, Quantized, Route};
+use ftgen_runtime::cpu::kernels::{CombineArgs, ExpertArgs, PathPlan, Plan, Quantized, ROUTE_PADDING, Route};
 use serde_json::json;
 
 use self::float::FloatFormat;
+use self::gemm::Gemm;
 use self::input::Input;
 use self::integer::IntegerFormat;
 use self::isa::Isa;
@@ -22,8 +24,8 @@ use self::print::{Printer, Type};
 use crate::graph::activation;
 use crate::{Error, Generated, Key, Knob, Result, Schedule, render};
 
-pub fn knobs(_: &Key) -> Vec<Knob> {
-    vec![
+pub fn knobs(key: &Key) -> Vec<Knob> {
+    let mut knobs = vec![
         // A thread prefetches the next window of weights in this many streams. The hardware's own prefetcher follows
         // each, and keeps more lines in flight than one stream does.
         Knob::new("streams", 4, [1, 2, 4, 8]),
@@ -33,7 +35,12 @@ pub fn knobs(_: &Key) -> Vec<Knob> {
         Knob::new("locality", 2, [0, 1, 2, 3]),
         Knob::new("claim", 4, [1, 2, 4, 8]),
         Knob::new("token_tile", 64, [16, 32, 64]),
-    ]
+    ];
+    if key.target.parse().is_ok_and(|tier| Gemm::of(&key.problem, &Isa::of(tier)).is_some()) {
+        knobs.push(Knob::new("gemm_from", Gemm::fewest_routes(&key.problem.layer), [4, 8, 16, 32]));
+        knobs.push(Knob::new("gemm_tile", 128, [64, 128, 256]));
+    }
+    knobs
 }
 
 /// What a unit's functions have in common.
@@ -100,7 +107,24 @@ pub fn generate(key: &Key, schedule: &Schedule) -> Result<Generated> {
         input_per_token: true,
         shares_input: true,
     };
-    let paths = [Path::new(vector, layer, layout.matrices().map(matrix).collect())];
+    let mut paths = vec![Path::new(vector, layer, layout.matrices().map(matrix).collect())];
+    let gemm = Gemm::of(&key.problem, &settings.isa);
+    if gemm.is_some() {
+        let (fewest_routes, most_routes) = (knob("gemm_from", 1, 1 << 20)?, knob("gemm_tile", 1, 256)?);
+        let matrix = |(projection, matrix): (Projection, &ftgen_formats::MatrixLayout)| {
+            let function = formats.find_or_add(&matrix.spec.format, &layout, &settings).0 + ".gemm";
+            Matrix::new(projection, matrix, function, Input::bf16(), most_routes.next_multiple_of(ROUTE_PADDING))
+        };
+        let plan = PathPlan {
+            name: "gemm".into(),
+            reproducible: false,
+            fewest_routes,
+            most_routes,
+            input_per_token: false,
+            shares_input: true,
+        };
+        paths.push(Path::new(plan, layer, layout.matrices().map(matrix).collect()));
+    }
     let mut inputs = Vec::new();
     for input in paths.iter().flat_map(Path::inputs) {
         if !inputs.contains(&input) {
@@ -138,6 +162,8 @@ pub fn generate(key: &Key, schedule: &Schedule) -> Result<Generated> {
         "floats": formats.floats,
         "inputs": inputs,
         "paths": paths,
+        "gemm": gemm,
+        "slot_bytes": plan.slot.bytes,
         "down_tiles": plan.down_tiles,
         "window_bytes": window_bytes,
         "first_lines": if distance > 0 { distance } else { window_bytes / settings.streams }.div_ceil(LINE_BYTES),

@@ -33,6 +33,11 @@ impl Walk {
         Self { block_bytes, pass_advance, short_lengths: short_lengths.collect(), streams }
     }
 
+    /// The walk of a kernel that reads all rows in one pass.
+    pub fn whole_tiles(&self) -> Self {
+        Self { pass_advance: self.block_bytes.div_ceil(self.streams), short_lengths: Vec::new(), ..*self }
+    }
+
     /// The lines that this many granules of a pass prefetch, dealt evenly into `shares`.
     pub fn prefetches(&self, granules: usize, shares: usize) -> Vec<Vec<Prefetch>> {
         let lines = (self.pass_advance * granules).div_ceil(GRANULES * LINE_BYTES) * self.streams;
