@@ -12,7 +12,10 @@ pub const ACTIVATIONS: [&str; 7] =
 /// The activation of gpt-oss, whose parameters are also the defaults of its kind.
 pub(crate) const GPT_OSS: Activation = Activation::GptOss { alpha: 1.702, limit: 7.0 };
 
-#[derive(Clone, Debug, Default, PartialEq)]
+/// What a model's files do not say. Start from `ModelOptions::default()` and set what you need.
+#[derive(Clone, Debug, Default, PartialEq, serde::Serialize, serde::Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
 pub struct ModelOptions {
     /// For a model without weights: a format's name, or one per projection as in `q4_k+q4_k+q6_k`.
     pub format: Option<String>,

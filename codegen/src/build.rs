@@ -56,3 +56,22 @@ pub fn build_bundle(keys: &[Key], schedule: impl Fn(&Key) -> Schedule + Sync) ->
     let units = keys.par_iter().with_max_len(1).map(|key| build_unit(key, &schedule(key))).collect::<Result<_>>()?;
     Ok(Bundle { units })
 }
+
+/// Like [`build_bundle`], but a GPU unit whose compiler is missing keeps its source alone, to be compiled at load.
+pub fn build_or_keep_source(keys: &[Key], schedule: impl Fn(&Key) -> Schedule + Sync) -> Result<Bundle> {
+    let missing = std::sync::Mutex::new(std::collections::BTreeSet::new());
+    let build = |key: &Key| {
+        let Generated { source, plan } = generate(key, &schedule(key))?;
+        let binary = match compile(key, &source) {
+            Err(Error::Unavailable(reason)) if key.family != Family::Cpu => {
+                if missing.lock().expect("no panic while it is held").insert(key.target.clone()) {
+                    tracing::warn!("{} is written as source alone: {reason}", key.target);
+                }
+                None
+            }
+            compiled => compiled?,
+        };
+        Ok(Unit { key: key.clone(), plan, source, binary })
+    };
+    Ok(Bundle { units: keys.par_iter().with_max_len(1).map(build).collect::<Result<_>>()? })
+}

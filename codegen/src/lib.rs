@@ -2,6 +2,7 @@
 //!
 //! This crate is a part of ftgen. The stable interface is what `ftgen` and `ftgen-runtime` export.
 
+mod assembly;
 mod build;
 mod cpu;
 pub mod gpu;
@@ -10,7 +11,8 @@ pub mod llvm;
 mod render;
 mod schedule;
 
-pub use build::{build_bundle, build_unit, generate, knobs};
+pub use assembly::assembly;
+pub use build::{build_bundle, build_or_keep_source, build_unit, generate, knobs};
 pub use ftgen_runtime::bundle::{Family, Key, Problem, Unit};
 pub use ftgen_runtime::{Error, Result};
 pub use render::{Generated, render};

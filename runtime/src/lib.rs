@@ -12,15 +12,22 @@ pub mod cpu;
 #[doc(hidden)]
 pub mod disk;
 mod error;
+mod experts;
 #[doc(hidden)]
 pub mod gpu;
 #[doc(hidden)]
+pub mod load;
+#[doc(hidden)]
 pub mod memory;
+mod model;
 mod options;
 #[doc(hidden)]
 pub mod profile;
 #[doc(hidden)]
 pub mod reference;
+mod report;
+#[doc(hidden)]
+pub mod setup;
 #[doc(hidden)]
 pub mod step;
 #[doc(hidden)]
@@ -28,5 +35,10 @@ pub mod store;
 
 pub use bundle::Bundle;
 pub use error::{Error, Result};
+pub use experts::Experts;
+pub use ftgen_checkpoint::ModelOptions;
+pub use load::Progress;
+pub use model::{Layer, Model};
 pub use options::{Backend, Options, Precision};
+pub use report::Report;
 pub use step::{DeviceArray, DeviceStep, Dtype, HostStep};

@@ -123,6 +123,8 @@ pub struct Options {
 
     /// The GPU's ordinal.
     pub device: usize,
+    /// Use the calling thread's current CUDA context or HIP device, rather than the primary context of `device`.
+    pub current_context: bool,
     /// Experts that the GPU cache holds.
     pub slots: Option<usize>,
     /// The GPU cache's size, if `slots` is not given; by default most of the free memory.
@@ -145,6 +147,7 @@ impl Default for Options {
             isa: None,
             dedup: true,
             device: 0,
+            current_context: false,
             slots: None,
             cache_bytes: None,
             max_decode_tokens: 64,

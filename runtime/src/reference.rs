@@ -87,6 +87,10 @@ impl Accuracy {
         Self { batch: error(y, expected), median_token: tokens.get(tokens.len() / 2).copied().unwrap_or(0.0) }
     }
 
+    pub fn max(self, other: Self) -> Self {
+        Self { batch: self.batch.max(other.batch), median_token: self.median_token.max(other.median_token) }
+    }
+
     pub fn worst(self) -> f64 {
         self.batch.max(self.median_token)
     }
@@ -122,9 +126,11 @@ impl Sample {
 
     /// Gives each token one input of a few hundred, as real models have; inside the expert it grows to thousands.
     pub fn with_outliers(mut self, spec: &LayerSpec) -> Self {
+        // It moves each gate by about size / sqrt(hidden). Far past a clamp, int8 rounding alone would break the bound.
+        let size = 600f32.min(2.0 * spec.activation.limit().unwrap_or(f32::MAX) * (spec.hidden as f32).sqrt());
         for (token, x) in self.x.chunks_mut(spec.hidden).enumerate() {
             let place = (token * 131 + 7) % spec.hidden;
-            x[place] = 600f32.copysign(x[place]);
+            x[place] = size.copysign(x[place]);
         }
         self
     }

@@ -126,7 +126,13 @@ impl DeviceStep {
     /// Checks what can be checked without reading the arrays.
     #[doc(hidden)]
     pub fn check(&self) -> Result<()> {
-        let arrays = [("x", self.x, 16), ("ids", self.ids, 0), ("weights", self.weights, 0), ("y", self.y, 16)];
+        self.check_aligned(16)
+    }
+
+    /// The same, where `x` and `y` need another alignment.
+    #[doc(hidden)]
+    pub fn check_aligned(&self, bytes: usize) -> Result<()> {
+        let arrays = [("x", self.x, bytes), ("ids", self.ids, 0), ("weights", self.weights, 0), ("y", self.y, bytes)];
         for (name, DeviceArray { address, dtype }, alignment) in arrays {
             if dtype.is_float() == (name == "ids") {
                 return Err(Error::Input(format!("{name} cannot be of type {dtype:?}")));

@@ -52,19 +52,24 @@ impl Records {
         Self { spec: spec.clone(), layout, owned, mapped: true, memory: Box::new(map) }
     }
 
-    /// Random experts. They repeat `distinct` different ones, so that benchmarks fill gigabytes quickly.
-    pub fn synthetic(spec: &LayerSpec, seed: u64, distinct: usize) -> Result<Self> {
+    /// The layer's first `count` experts, each random.
+    pub fn random(spec: &LayerSpec, seed: u64, count: usize) -> Result<Self> {
         let layout = RecordLayout::new(spec);
-        let models = Self::build(spec, 0..distinct.clamp(1, spec.experts), |expert, record| {
+        Self::build(spec, 0..count, |expert, record| {
             layout.synthesize(seed << 16 | expert as u64, record);
             Ok(())
-        })?;
-        if models.owned.len() == spec.experts { Ok(models) } else { models.repeated() }
+        })
     }
 
-    /// A whole layer, in new memory, that repeats these records.
-    pub fn repeated(&self) -> Result<Self> {
-        Self::build(&self.spec, 0..self.spec.experts, |expert, record| {
+    /// A whole layer that repeats `distinct` random experts, so that benchmarks fill gigabytes quickly.
+    pub fn synthetic(spec: &LayerSpec, seed: u64, distinct: usize) -> Result<Self> {
+        let models = Self::random(spec, seed, distinct.clamp(1, spec.experts))?;
+        if models.owned.len() == spec.experts { Ok(models) } else { models.repeated(spec.experts) }
+    }
+
+    /// The first `count` experts of a layer, in new memory, that repeat these records.
+    pub fn repeated(&self, count: usize) -> Result<Self> {
+        Self::build(&self.spec, 0..count, |expert, record| {
             record.copy_from_slice(self.record(self.owned.start + expert % self.owned.len()));
             Ok(())
         })

@@ -2,11 +2,27 @@
 
 mod arguments;
 mod bench;
+mod build;
+mod check;
 mod completions;
+mod doctor;
+mod emit;
 mod output;
+mod run;
+mod verify;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
+    /// Generate and compile a model's kernels into a bundle, and check it on this machine
+    Build(build::Arguments),
+    /// Run one layer on a batch from a file
+    Run(run::Arguments),
+    /// Compare every tier and backend that this machine can run with the f64 reference
+    Verify(verify::Arguments),
+    /// Print one kernel's source or machine code
+    Emit(emit::Arguments),
+    /// Show what this machine offers, what is missing, and how to get it
+    Doctor(doctor::Arguments),
     /// Measure the kernels, the cache and the machine
     #[command(subcommand)]
     Bench(bench::Benchmark),
@@ -17,6 +33,11 @@ pub enum Command {
 impl Command {
     pub fn run(self) -> anyhow::Result<()> {
         match self {
+            Self::Build(arguments) => build::run(arguments),
+            Self::Run(arguments) => run::run(arguments),
+            Self::Verify(arguments) => verify::run(arguments),
+            Self::Emit(arguments) => emit::run(arguments),
+            Self::Doctor(arguments) => doctor::run(arguments),
             Self::Bench(benchmark) => benchmark.run(),
             Self::Completions(arguments) => completions::run(arguments),
         }

@@ -1,5 +1,6 @@
 //! Results go to standard output, progress to standard error.
 
+use ftgen::Progress;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 pub fn print_json(report: &impl serde::Serialize) -> anyhow::Result<()> {
@@ -7,11 +8,29 @@ pub fn print_json(report: &impl serde::Serialize) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// A bar that counts bytes. It shows only on a terminal, and leaves no trace.
+/// Bars show only on a terminal, and leave no trace.
+fn bar(message: &'static str, figures: &str) -> ProgressBar {
+    let style =
+        ProgressStyle::with_template(&format!("{{msg}} {{wide_bar}} {figures} {{eta}}")).expect("a valid template");
+    ProgressBar::no_length().with_style(style).with_message(message).with_finish(ProgressFinish::AndClear)
+}
+
 pub fn byte_progress(message: &'static str) -> ProgressBar {
-    let style = ProgressStyle::with_template("{msg} {wide_bar} {bytes}/{total_bytes} {decimal_bytes_per_sec} {eta}");
-    ProgressBar::no_length()
-        .with_style(style.expect("a valid template"))
-        .with_message(message)
-        .with_finish(ProgressFinish::AndClear)
+    bar(message, "{bytes}/{total_bytes} {decimal_bytes_per_sec}")
+}
+
+pub fn count_progress(message: &'static str, total: usize) -> ProgressBar {
+    let bar = bar(message, "{pos}/{len}");
+    bar.set_length(total as u64);
+    bar
+}
+
+/// Shows the runtime's downloading and loading.
+pub fn load_progress() -> impl Fn(Progress) + Sync {
+    let bar = byte_progress("");
+    move |Progress { stage, done, total, .. }| {
+        bar.set_message(stage);
+        bar.set_length(total);
+        bar.set_position(done);
+    }
 }

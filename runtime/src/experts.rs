@@ -1,0 +1,156 @@
+//! A loaded model: the type that engines call.
+
+use std::ffi::c_void;
+use std::sync::Arc;
+
+use crate::cpu::{CpuExecutor, Output};
+use crate::load::{self, Progress};
+use crate::setup::Setup;
+use crate::store::Records;
+use crate::{Bundle, DeviceStep, Error, HostStep, Layer, Model, Options, Report, Result};
+
+/// A model's expert layers, loaded and ready to run. Instances share nothing, so a process may hold several.
+pub struct Experts {
+    engine: Engine,
+    layers: Vec<Layer>,
+    records: Vec<Arc<Records>>,
+    /// The part of the report that never changes.
+    report: Report,
+}
+
+enum Engine {
+    Cpu(Box<CpuExecutor>),
+}
+
+impl Experts {
+    /// Reads the model's experts, to run them with a bundle that `ftgen build` made for it.
+    ///
+    /// ```no_run
+    /// use ftgen_runtime::{Bundle, Experts, HostStep, Model, Options};
+    ///
+    /// let model = Model::open("model.gguf")?;
+    /// let mut experts = Experts::load(&model, &Bundle::open("kernels")?, &Options::default())?;
+    /// let (x, mut y) = (vec![0.5; 2048], vec![0.0; 2048]);
+    /// experts.forward(0, &HostStep { x: &x, ids: &[3, 17], weights: &[0.6, 0.4] }, &mut y)?;
+    /// # Ok::<(), ftgen_runtime::Error>(())
+    /// ```
+    pub fn load(model: &Model, bundle: &Bundle, options: &Options) -> Result<Self> {
+        Self::load_with_progress(model, bundle, options, &|_| {})
+    }
+
+    /// [`Experts::load`], calling `progress` from the threads that read the weights.
+    pub fn load_with_progress(
+        model: &Model,
+        bundle: &Bundle,
+        options: &Options,
+        progress: &(dyn Fn(Progress) + Sync),
+    ) -> Result<Self> {
+        Self::load_for(Setup::choose(model, options, Some(bundle))?, model, bundle, progress)
+    }
+
+    #[doc(hidden)]
+    pub fn load_for(
+        setup: Setup,
+        model: &Model,
+        bundle: &Bundle,
+        progress: &(dyn Fn(Progress) + Sync),
+    ) -> Result<Self> {
+        let numbers = model.chosen_layers(&setup.options)?.into_iter().map(|layer| layer.number);
+        let layers = numbers.zip(load::records(model, &setup.options, progress)?).collect();
+        Self::assemble(setup, layers, bundle)
+    }
+
+    /// `layers` holds (number, records), in rising order.
+    #[doc(hidden)]
+    pub fn assemble(setup: Setup, layers: Vec<(usize, Arc<Records>)>, bundle: &Bundle) -> Result<Self> {
+        let options = &setup.options;
+        let (layers, records): (_, Vec<_>) =
+            layers.into_iter().map(|(number, records)| (Layer::new(number, &records.spec), records)).unzip();
+        let mut report = Report {
+            backend: options.backend,
+            precision: options.precision,
+            host_bytes: records.iter().map(|records| records.bytes().len() as u64).sum(),
+            fallbacks: setup.fallbacks.clone(),
+            ..Report::default()
+        };
+        let cpu = setup.uses_cpu().then(|| CpuExecutor::new(bundle, options)).transpose()?;
+        if let Some(cpu) = &cpu {
+            (report.isa, report.threads) = (Some(cpu.tier().name().to_owned()), cpu.threads());
+            report.cores = std::collections::BTreeSet::from_iter(cpu.seating().cpus.concat()).into_iter().collect();
+            report.fallbacks.extend(cpu.notes().iter().cloned().chain(crate::memory::huge_page_note()));
+        }
+        let engine = match (setup.device, cpu) {
+            (None, Some(cpu)) => Engine::Cpu(Box::new(cpu)),
+            _ => return Err(Error::Input(format!("the backend {} needs a GPU", report.backend))),
+        };
+        Ok(Self { engine, layers, records, report })
+    }
+
+    /// The loaded layers, in rising order of their numbers.
+    pub fn layers(&self) -> &[Layer] {
+        &self.layers
+    }
+
+    /// The loaded layer with this number.
+    pub fn layer(&self, number: usize) -> Result<&Layer> {
+        Ok(&self.layers[self.index_of(number)?])
+    }
+
+    fn index_of(&self, number: usize) -> Result<usize> {
+        let found = self.layers.binary_search_by_key(&number, |layer| layer.number);
+        found.map_err(|_| Error::Input(format!("layer {number} has no experts, or was not loaded")))
+    }
+
+    /// Writes each token's weighted sum over its experts to `y`, `[tokens, hidden]`. It takes host memory on every
+    /// backend, and any number of tokens.
+    pub fn forward(&mut self, layer: usize, step: &HostStep, y: &mut [f32]) -> Result<()> {
+        let index = self.index_of(layer)?;
+        if y.len() != step.x.len() {
+            return Err(Error::Input(format!("y has {} values, and x has {}", y.len(), step.x.len())));
+        }
+        match &mut self.engine {
+            Engine::Cpu(cpu) => cpu.run(&self.records[index], step, Output::Tokens(y)),
+        }
+    }
+
+    /// Starts a step whose arrays are in GPU memory, on the caller's CUDA or HIP stream. Follow it with
+    /// [`Experts::wait`]; what the caller puts on the stream in between, such as a shared expert, overlaps the CPU's
+    /// share. A decode step allocates nothing, never blocks the host, and can be captured in a graph.
+    ///
+    /// # Safety
+    ///
+    /// `stream` is a live stream of this instance's context, or null. The arrays have the step's shapes and stay valid
+    /// until the stream has passed the wait, in every replay. No graph that holds a step is replayed after this
+    /// instance is dropped or its cache resized.
+    pub unsafe fn submit(&mut self, _layer: usize, _step: &DeviceStep, _stream: *mut c_void) -> Result<()> {
+        Err(no_gpu())
+    }
+
+    /// Makes the stream wait for the submitted step and complete its `y`.
+    ///
+    /// # Safety
+    ///
+    /// `stream` is the one given to [`Experts::submit`].
+    pub unsafe fn wait(&mut self, _stream: *mut c_void) -> Result<()> {
+        Err(no_gpu())
+    }
+
+    /// Reports a fault of the GPU steps that have finished: an id out of range, or a worker that missed its deadline.
+    pub fn check(&mut self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Changes how many experts the GPU cache holds, between steps. The weights are not read again.
+    pub fn resize_cache(&mut self, _slots: usize) -> Result<()> {
+        Err(no_gpu())
+    }
+
+    /// With a GPU, it reads the cache's counters: do not call it while a stream is being captured.
+    pub fn report(&mut self) -> Result<Report> {
+        Ok(self.report.clone())
+    }
+}
+
+fn no_gpu() -> Error {
+    Error::Input("the backend cpu has no GPU: call `forward` with host memory, or load with another backend".into())
+}

@@ -1,0 +1,181 @@
+//! `ftgen build`
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use ftgen::kernels::distinct_layers;
+use ftgen::{Backend, Bundle, Experts, Model, Targets};
+use ftgen_formats::{LayerSpec, RecordLayout};
+use ftgen_runtime::cpu::tier::Tier;
+use ftgen_runtime::gpu::driver::Device;
+use ftgen_runtime::profile::Hardware;
+use ftgen_runtime::reference::Accuracy;
+use ftgen_runtime::setup::Setup;
+use ftgen_runtime::store::Records;
+
+use super::arguments::{ModelArguments, RunArguments};
+use super::bench::measure::{cold_bytes, median, micros, sample_for};
+use super::bench::table::{Table, figure};
+use super::check::{Probe, Variant, sample};
+use super::output::print_json;
+
+/// The experts that the check uses; its reference is slow.
+const CHECKED_EXPERTS: usize = 4;
+/// Several times the CPU's cache, yet quick to fill.
+const TIMED_BYTES: usize = 1 << 30;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// The bundle's folder [default: generated/MODEL]
+    #[arg(short, long, value_name = "DIR")]
+    output: Option<PathBuf>,
+    /// CPU tiers, `all` or `none` [default: those of this processor]
+    #[arg(long, value_delimiter = ',', value_name = "TIER,..")]
+    cpu: Option<Vec<String>>,
+    /// GPU architectures such as sm_86 or gfx1100, or `none` [default: this machine's, and source for any other]
+    #[arg(long, value_delimiter = ',', value_name = "ARCH,..")]
+    gpu: Option<Vec<String>>,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    model: ModelArguments,
+    #[command(flatten)]
+    execution: RunArguments,
+}
+
+#[derive(serde::Serialize)]
+struct Check {
+    format: String,
+    hidden: usize,
+    intermediate: usize,
+    #[serde(flatten)]
+    variant: Variant,
+    error: Accuracy,
+    /// One token, for the best tier and for the GPU.
+    step_us: Option<f64>,
+    gbps: Option<f64>,
+}
+
+pub fn run(arguments: Arguments) -> Result<()> {
+    let model = Model { checkpoint: arguments.model.open()? };
+    let options = arguments.execution.options();
+    let folder = arguments.output.clone().unwrap_or_else(|| default_folder(&arguments.model));
+    ensure!(!folder.is_file(), "{} is a file; a bundle is a folder", folder.display());
+    let mut targets = Targets::default();
+    targets.cpu = arguments.cpu.or(options.isa.clone().map(|tier| vec![tier]));
+    (targets.gpu, targets.precision) = (arguments.gpu, arguments.execution.precision);
+
+    let start = Instant::now();
+    let device = if targets.has_gpu() { Device::open(options.device).ok() } else { None };
+    let layers = distinct_layers(&model);
+    let built = ftgen::kernels::build_all(&targets.keys(&layers, device.as_ref())?, &options, device.as_ref())?;
+    let seconds = start.elapsed().as_secs_f64();
+
+    // What is checked has been through the files, but only a bundle that passes reaches the user's folder.
+    let staging = tempfile::tempdir()?;
+    built.save(&staging)?;
+    let bundle = Bundle::open(&staging)?;
+    let device = device.filter(|device| {
+        let usable = Setup::check_kernels(device, &[bundle.units[0].key.problem.clone()], Some(&bundle));
+        usable.inspect_err(|error| tracing::warn!("the GPU kernels are not checked: {error}")).is_ok()
+    });
+    let mut tiers = Tier::available();
+    tiers.retain(|tier| bundle.units.iter().any(|unit| unit.key.target == tier.name()));
+    let mut variants = Variant::all(&tiers, device.is_some());
+    variants.retain(|variant| targets.precision.is_none_or(|only| only == variant.precision));
+    let mut checks = Vec::new();
+    for layer in layers.iter().filter(|_| !variants.is_empty()) {
+        let count = model.checkpoint.layers().iter().filter(|other| other.spec == *layer).count();
+        let setup = |variant: Variant| variant.setup(layer, &options, device.as_ref());
+        checks.extend(check_layer(layer, count, &variants, setup, &bundle)?);
+    }
+    bundle.save(&folder)?;
+
+    let hardware = Hardware::new(&options, device.as_ref().map(|device| device.info().name.as_str()))?;
+    if arguments.json {
+        let kernels: Vec<_> = bundle.units.iter().map(|unit| unit.key.name()).collect();
+        let bundle = folder.to_string_lossy();
+        return print_json(&serde_json::json!({
+            "bundle": bundle, "kernels": kernels, "seconds": seconds, "hardware": hardware, "checks": checks,
+        }));
+    }
+    let compiled = bundle.units.iter().filter(|unit| unit.binary.is_some()).count();
+    let sources = bundle.units.len();
+    println!("{}: {sources} kernel sources, {compiled} of them compiled, in {seconds:.1} s", folder.display());
+    print_checks(&hardware, &checks);
+    Ok(())
+}
+
+/// Only letters and digits of the model's name reach the path.
+fn default_folder(arguments: &ModelArguments) -> PathBuf {
+    let path = Path::new(&arguments.model);
+    let path = path.canonicalize().unwrap_or(path.to_owned());
+    let named = if path.ends_with("config.json") { path.parent().unwrap_or(&path) } else { &path };
+    let mut name = named.file_name().unwrap_or_default().to_string_lossy().into_owned();
+    name.extend(arguments.overrides.format.iter().map(|format| format!("-{format}")));
+    let name = name.replace(|c: char| !c.is_alphanumeric() && !"._-".contains(c), "-");
+    Path::new("generated").join(match name.trim_start_matches(['.', '-']) {
+        "" | "samples" => "model",
+        name => name,
+    })
+}
+
+/// `count` is how many such layers the model has.
+fn check_layer(
+    layer: &LayerSpec,
+    count: usize,
+    variants: &[Variant],
+    setup: impl Fn(Variant) -> Setup,
+    bundle: &Bundle,
+) -> Result<Vec<Check>> {
+    let records = Arc::new(Records::random(layer, 0, layer.experts.min(CHECKED_EXPERTS))?);
+    let probe = Probe::new(records.clone(), 0)?;
+    let check = |&variant: &Variant| {
+        let (format, error) = (layer.format_name(), probe.run(setup(variant), bundle)?.accuracy);
+        let (label, bound) = (variant.label(), variant.precision.tolerance());
+        ensure!(error.meets(variant.precision), "{format} on {label} is wrong: {error:?}, above the bound {bound}");
+        let step_us = match variant.backend {
+            _ if variant.precision != variants[0].precision => None,
+            Backend::Cpu if variant.isa == variants[0].isa => Some(time_cpu(&records, count, setup(variant), bundle)?),
+            _ => None,
+        };
+        let gbps = step_us.map(|step_us| (layer.top_k * layer.source_bytes()) as f64 / step_us / 1e3);
+        Ok(Check { format, hidden: layer.hidden, intermediate: layer.intermediate, variant, error, step_us, gbps })
+    };
+    variants.iter().map(check).collect()
+}
+
+/// The median step of one token, over as much of the model as is needed to keep its weights out of the caches.
+fn time_cpu(models: &Records, count: usize, setup: Setup, bundle: &Bundle) -> Result<f64> {
+    let spec = &models.spec;
+    let affordable = TIMED_BYTES.min(cold_bytes(None)) / RecordLayout::new(spec).bytes;
+    let owned = affordable.clamp(spec.top_k, spec.experts);
+    let layers =
+        (0..affordable.div_ceil(owned).clamp(1, count)).map(|number| Ok((number, Arc::new(models.repeated(owned)?))));
+    let layers = layers.collect::<Result<Vec<_>>>()?;
+    let samples: Vec<_> = (0..509).map(|seed| sample(&layers[0].1, 1, seed)).collect();
+    let mut steps = samples.iter().cycle().zip((0..layers.len()).cycle());
+    let (mut experts, mut y) = (Experts::assemble(setup, layers, bundle)?, vec![0.0; spec.hidden]);
+    let times = sample_for(Duration::from_millis(200), 7, || {
+        let (sample, layer) = steps.next().expect("both cycle");
+        Ok(micros(|| experts.forward(layer, &sample.step(), &mut y))?)
+    });
+    Ok(median(times?))
+}
+
+fn print_checks(hardware: &Hardware, checks: &[Check]) {
+    if checks.is_empty() {
+        return println!("This machine can run none of them, so they are not checked.");
+    }
+    let headings = ["format", "shape", "backend", "precision", "error", "µs/token", "GB/s"];
+    let mut table = Table::new(format!("Checked against the f64 reference on {hardware}"), &headings);
+    for Check { format, hidden, intermediate, variant, error, step_us, gbps } in checks {
+        let names =
+            [format.clone(), format!("{hidden}x{intermediate}"), variant.label(), variant.precision.to_string()];
+        table.row(names.into_iter().chain([format!("{:.1e}", error.worst()), figure(*step_us), figure(*gbps)]));
+    }
+    print!("\n{table}");
+}

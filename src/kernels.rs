@@ -1,0 +1,134 @@
+//! Which kernels a model needs, and building them with the profile's schedules.
+
+use ftgen_codegen::{Family, Key, Problem, Schedule};
+use ftgen_formats::LayerSpec;
+use ftgen_runtime::cpu::tier::Tier;
+use ftgen_runtime::gpu::driver::{Device, Target, Vendor};
+use ftgen_runtime::profile::{Hardware, Profile};
+use ftgen_runtime::setup::Setup;
+
+use crate::{Bundle, Experts, Model, Options, Precision, Progress, Result};
+
+/// What a bundle is built for. The default is this machine.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Targets {
+    /// CPU tiers by name, or `all` or `none`. By default, every tier that this processor has.
+    pub cpu: Option<Vec<String>>,
+    /// GPU architectures such as `sm_86` or `gfx1100`, or `none`. By default, this machine's GPU if it has one. Unless
+    /// it is `none`, the bundle also gets CUDA and HIP source, which is compiled at load for any other card.
+    pub gpu: Option<Vec<String>>,
+    /// By default, both.
+    pub precision: Option<Precision>,
+}
+
+/// Generates and compiles the kernels of all the model's layers. It reads no weights.
+///
+/// ```
+/// let mut targets = ftgen::Targets::default();
+/// (targets.cpu, targets.gpu) = (Some(vec!["avx2".into()]), Some(vec!["none".into()]));
+/// let bundle = ftgen::build(&ftgen::Model::open("granite-3.1-1b-a400m")?, &targets)?;
+/// # let folder = tempfile::tempdir().unwrap();
+/// bundle.save(&folder)?;
+/// # Ok::<(), ftgen::Error>(())
+/// ```
+pub fn build(model: &Model, targets: &Targets) -> Result<Bundle> {
+    let device = if targets.has_gpu() { Device::open(0).ok() } else { None };
+    let keys = targets.keys(&distinct_layers(model), device.as_ref())?;
+    build_all(&keys, &Options::default(), device.as_ref())
+}
+
+/// Builds the kernels that these options need here, or takes them from the kernel cache, and loads the experts.
+pub fn load(model: &Model, options: &Options) -> Result<Experts> {
+    load_with_progress(model, options, &|_| {})
+}
+
+/// [`load`], calling `progress` from the threads that read the weights.
+pub fn load_with_progress(model: &Model, options: &Options, progress: &(dyn Fn(Progress) + Sync)) -> Result<Experts> {
+    let setup = Setup::choose(model, options, None)?;
+    let bundle = build_tuned(&setup.keys(), options, setup.device.as_ref())?;
+    Experts::load_for(setup, model, &bundle, progress)
+}
+
+/// For a bundle to keep, which needs no GPU compiler here.
+pub fn build_all(keys: &[Key], options: &Options, device: Option<&Device>) -> Result<Bundle> {
+    ftgen_codegen::build_or_keep_source(keys, tuned_schedules(options, device)?)
+}
+
+/// For kernels to run now.
+pub fn build_tuned(keys: &[Key], options: &Options, device: Option<&Device>) -> Result<Bundle> {
+    ftgen_codegen::build_bundle(keys, tuned_schedules(options, device)?)
+}
+
+pub fn tuned_schedules(options: &Options, device: Option<&Device>) -> Result<impl Fn(&Key) -> Schedule + Sync + use<>> {
+    let hardware = Hardware::new(options, device.map(|device| device.info().name.as_str()))?;
+    let profile = Profile::load();
+    Ok(move |key: &Key| Schedule(profile.schedule(key, &hardware)))
+}
+
+/// Each kind of layer that the model has, once.
+pub fn distinct_layers(model: &Model) -> Vec<LayerSpec> {
+    distinct(model.checkpoint.layers().iter().map(|layer| layer.spec.clone()))
+}
+
+fn distinct<T: PartialEq>(items: impl IntoIterator<Item = T>) -> Vec<T> {
+    let mut kept = Vec::new();
+    for item in items {
+        if !kept.contains(&item) {
+            kept.push(item);
+        }
+    }
+    kept
+}
+
+#[doc(hidden)]
+impl Targets {
+    pub fn has_gpu(&self) -> bool {
+        !is_word(self.gpu.as_deref(), "none")
+    }
+
+    /// `device` is this machine's GPU.
+    pub fn keys(&self, layers: &[LayerSpec], device: Option<&Device>) -> Result<Vec<Key>> {
+        let mut targets: Vec<_> = self.tiers()?.iter().map(|tier| (Family::Cpu, tier.name().to_owned())).collect();
+        for architecture in self.architectures(device)? {
+            targets.extend(Family::GPU.map(|family| (family, architecture.clone())));
+        }
+        if targets.is_empty() {
+            return Err(crate::Error::Input("there is nothing to build: no CPU tier and no GPU".into()));
+        }
+        let mut keys = Vec::new();
+        for layer in layers {
+            for &precision in self.precision.as_ref().map_or(Precision::ALL, std::slice::from_ref) {
+                let problem = Problem { layer: layer.clone(), precision };
+                let key = |(family, target)| Key { family, problem: problem.clone(), target };
+                keys.extend(distinct(targets.clone()).into_iter().map(key));
+            }
+        }
+        Ok(keys)
+    }
+
+    fn tiers(&self) -> Result<Vec<Tier>> {
+        match self.cpu.as_deref() {
+            None => Ok(Tier::available()),
+            names if is_word(names, "all") => Ok(Tier::ALL.to_vec()),
+            names if is_word(names, "none") => Ok(Vec::new()),
+            Some(names) => names.iter().map(|name| Tier::from_user(name)).collect(),
+        }
+    }
+
+    fn architectures(&self, device: Option<&Device>) -> Result<Vec<String>> {
+        if !self.has_gpu() {
+            return Ok(Vec::new());
+        }
+        let mut names: Vec<_> = match &self.gpu {
+            None => device.iter().map(|device| device.info().target.name.clone()).collect(),
+            Some(names) => names.iter().map(|name| Ok(Target::parse(name)?.name)).collect::<Result<_>>()?,
+        };
+        names.extend([Vendor::Cuda, Vendor::Hip].map(|vendor| vendor.generic().to_owned()));
+        Ok(names)
+    }
+}
+
+fn is_word(names: Option<&[String]>, word: &str) -> bool {
+    matches!(names, Some([name]) if name.eq_ignore_ascii_case(word))
+}
