@@ -22,7 +22,7 @@ pub mod embed;
 pub mod kernels;
 
 pub use ftgen_runtime::{
-    Backend, Bundle, DeviceArray, DeviceStep, Dtype, Error, Experts, HostStep, Layer, Model, ModelOptions, Options,
-    Precision, Progress, Report, Result,
+    Backend, Bundle, DeviceArray, DeviceStep, Dtype, Error, Experts, HostStep, Layer, MemoryTensor, Model,
+    ModelOptions, Options, Precision, Progress, Report, Result,
 };
 pub use kernels::{Targets, build, load, load_with_progress};

@@ -4,14 +4,30 @@
 //!
 //! This crate is a part of ftgen. The stable interface is what `ftgen` and `ftgen-runtime` export.
 
+mod config;
+mod container;
 mod error;
+mod family;
+mod file;
+mod gguf;
+#[cfg(feature = "hub")]
+mod hub;
+mod json;
+mod memory;
 mod model;
+mod open;
 mod options;
 mod packed;
+mod plan;
 mod presets;
+mod quantization;
+mod safetensors;
+mod tensor;
 
 pub use error::{CheckpointError, Result};
-pub use model::{Layer, Model};
+pub use family::{FAMILIES, Family};
+pub use memory::MemoryTensor;
+pub use model::{Layer, Model, describe_numbers};
 pub use options::{ACTIVATIONS, ModelOptions};
 pub use packed::MappedLayer;
 pub use presets::preset_names;

@@ -1,10 +1,20 @@
 //! An opened model: its expert layers, and the way to their weights.
 
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
 use ftgen_formats::{LayerSpec, RecordLayout};
+use rayon::prelude::*;
 
 use crate::error::{error, require};
-use crate::presets::Preset;
-use crate::{MappedLayer, ModelOptions, Result};
+use crate::file::Data;
+use crate::packed::PackedFile;
+use crate::plan::Plan;
+use crate::{CheckpointError, MappedLayer, Result};
+
+pub(crate) const MAX_LAYERS: usize = 1024;
 
 /// A layer that has routed experts.
 #[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
@@ -18,31 +28,50 @@ pub struct Model {
     architecture: String,
     layers: Vec<Layer>,
     layouts: Vec<RecordLayout>,
-    seed: u64,
+    pub(crate) weights: Weights,
+}
+
+pub(crate) enum Weights {
+    Synthetic {
+        seed: u64,
+    },
+    /// A plan for each layer.
+    Stored(Vec<Plan>),
+    Packed(PackedFile),
+}
+
+pub(crate) fn no_experts(architecture: &str) -> CheckpointError {
+    error!(
+        Unsupported,
+        "this {architecture:?} model is dense: it has no MoE layers, and ftgen runs routed experts only"
+    )
+}
+
+pub(crate) fn check_layers(architecture: &str, layers: &[Layer]) -> Result<()> {
+    let last = layers.last().ok_or_else(|| no_experts(architecture))?.number;
+    require!(last < MAX_LAYERS, Unsupported, "there is a layer {last}; the limit is {MAX_LAYERS} layers");
+    require!(layers.is_sorted_by(|a, b| a.number < b.number), Malformed, "the layers are out of order");
+    layers.iter().try_for_each(|Layer { number, spec }| {
+        spec.validate().map_err(|error| CheckpointError::from(error).within(format_args!("layer {number}")))
+    })
 }
 
 impl Model {
-    /// Opens a folder, a GGUF or packed file, a bare `config.json`, a preset or a hub id. Reads headers alone.
-    pub fn open(name: &str, options: &ModelOptions) -> Result<Self> {
-        let preset = Preset::named(name).ok_or_else(|| error!(NotFound, "{name} is no preset"))?;
-        Self::new(preset.architecture, preset.layers(options)?, 0)
-    }
-
     /// Layers 0, 1, ... with seeded random weights.
     pub fn synthetic(specs: Vec<LayerSpec>, seed: u64) -> Result<Self> {
-        Self::new(
-            "synthetic",
-            specs.into_iter().enumerate().map(|(number, spec)| Layer { number, spec }).collect(),
-            seed,
-        )
+        let layers = specs.into_iter().enumerate().map(|(number, spec)| Layer { number, spec }).collect();
+        Self::new("synthetic", layers, Weights::Synthetic { seed })
     }
 
-    fn new(architecture: &str, layers: Vec<Layer>, seed: u64) -> Result<Self> {
-        for layer in &layers {
-            layer.spec.validate()?;
-        }
+    pub(crate) fn from_plans(architecture: &str, plans: Vec<(Layer, Plan)>) -> Result<Self> {
+        let (layers, plans) = plans.into_iter().unzip();
+        Self::new(architecture, layers, Weights::Stored(plans))
+    }
+
+    pub(crate) fn new(architecture: &str, layers: Vec<Layer>, weights: Weights) -> Result<Self> {
+        check_layers(architecture, &layers)?;
         let layouts = layers.iter().map(|layer| RecordLayout::new(&layer.spec)).collect();
-        Ok(Self { architecture: architecture.to_owned(), layers, layouts, seed })
+        Ok(Self { architecture: architecture.to_owned(), layers, layouts, weights })
     }
 
     /// `model_type` or `general.architecture`. It comes from the checkpoint: treat it as data.
@@ -52,7 +81,7 @@ impl Model {
 
     /// Whether the weights are made up.
     pub fn is_synthetic(&self) -> bool {
-        true
+        matches!(self.weights, Weights::Synthetic { .. } | Weights::Packed(PackedFile { synthetic: true, .. }))
     }
 
     /// In rising order of their numbers; never empty.
@@ -65,26 +94,64 @@ impl Model {
     }
 
     fn index_of(&self, number: usize) -> Result<usize> {
-        let found = self.layers.iter().position(|layer| layer.number == number);
-        found.ok_or_else(|| error!(NotFound, "layer {number} has no experts"))
+        self.layers.binary_search_by_key(&number, |layer| layer.number).map_err(|_| {
+            let known = describe_numbers(self.layers.iter().map(|layer| layer.number));
+            error!(NotFound, "layer {number} has no experts; the model's expert layers are {known}")
+        })
     }
 
-    /// Downloads the files that these layers still lack, calling `progress(bytes so far, bytes in all)`.
-    pub fn download(&self, _numbers: &[usize], _progress: &(dyn Fn(u64, u64) + Sync)) -> Result<()> {
-        Ok(())
+    /// The files that hold these layers, each once.
+    fn files(&self, indices: impl IntoIterator<Item = usize>) -> Vec<&Arc<dyn Data>> {
+        let Weights::Stored(plans) = &self.weights else { return Vec::new() };
+        let files = indices.into_iter().flat_map(|index| plans[index].files());
+        files.map(|file| (Arc::as_ptr(file).addr(), file)).collect::<BTreeMap<_, _>>().into_values().collect()
     }
 
-    /// Writes every byte of an expert's record, which has the size that the layer's [`RecordLayout`] gives.
+    /// Whether a canonical path is a file of unpacked experts that this model reads.
+    pub(crate) fn is_read_from(&self, path: &Path) -> bool {
+        let files = self.files(0..self.layers.len());
+        files.iter().filter_map(|file| file.path()?.canonicalize().ok()).any(|own| own == path)
+    }
+
+    /// Downloads the files that these layers still lack, calling `progress(bytes so far, bytes in all)`. It is never
+    /// called if nothing is lacking.
+    pub fn download(&self, numbers: &[usize], progress: &(dyn Fn(u64, u64) + Sync)) -> Result<()> {
+        let files = self.files(numbers.iter().map(|&number| self.index_of(number)).collect::<Result<Vec<_>>>()?);
+        let (total, done) = (files.iter().map(|file| file.missing_bytes()).sum(), AtomicU64::new(0));
+        let advance = |bytes| progress(done.fetch_add(bytes, Ordering::Relaxed) + bytes, total);
+        files.par_iter().try_for_each(|file| file.download(&advance))
+    }
+
+    /// Writes every byte of an expert's record, which has the size that the layer's [`RecordLayout`] gives. Holds no
+    /// more than that expert's stored bytes, and only during the call.
     pub fn pack_expert(&self, number: usize, expert: usize, record: &mut [u8]) -> Result<()> {
         let index = self.index_of(number)?;
-        let experts = self.layers[index].spec.experts;
-        require!(expert < experts, NotFound, "layer {number} has {experts} experts, so none is number {expert}");
-        self.layouts[index].synthesize(self.seed.rotate_left(32) ^ (number << 16 | expert) as u64, record);
-        Ok(())
+        let (spec, layout) = (&self.layers[index].spec, &self.layouts[index]);
+        require!(expert < spec.experts, NotFound, "layer {number} has {} experts, so no expert {expert}", spec.experts);
+        match &self.weights {
+            Weights::Synthetic { seed } => {
+                layout.synthesize(seed.rotate_left(32) ^ (number << 16 | expert) as u64, record);
+                Ok(())
+            }
+            Weights::Stored(plans) => plans[index].pack(spec, layout, expert, record),
+            Weights::Packed(file) => file.copy_record(index, layout, expert, record),
+        }
     }
 
     /// The layer's records in place, if the model is a packed file.
-    pub fn mapped(&self, _number: usize) -> Result<Option<MappedLayer>> {
-        Ok(None)
+    pub fn mapped(&self, number: usize) -> Result<Option<MappedLayer>> {
+        let index = self.index_of(number)?;
+        let Weights::Packed(file) = &self.weights else { return Ok(None) };
+        file.layer(index, &self.layouts[index]).map(Some)
     }
+}
+
+/// Rising numbers as runs: `1, 3-5`.
+pub fn describe_numbers(numbers: impl IntoIterator<Item = usize>) -> String {
+    let numbers: Vec<_> = numbers.into_iter().collect();
+    let describe = |run: &[usize]| match run {
+        [first, .., last] => format!("{first}-{last}"),
+        _ => run[0].to_string(),
+    };
+    numbers.chunk_by(|a, b| a + 1 == *b).map(describe).collect::<Vec<_>>().join(", ")
 }

@@ -112,21 +112,28 @@ impl BlockLayout {
     }
 }
 
-/// Gives each word as many whole quads as fit, then builds the other quads from the bits left at the top.
 fn place_quads(bits: usize) -> Vec<Vec<Piece>> {
-    let whole = 8 / bits;
-    let mut quads: Vec<_> =
-        (0..bits * whole).map(|quad| vec![Piece { word: quad / whole, shift: quad % whole * bits, bits }]).collect();
-    let (mut word, mut shift) = (0, whole * bits);
-    while quads.len() < GRANULE / 4 {
-        let (mut pieces, mut missing) = (Vec::new(), bits);
-        while missing > 0 {
-            let taken = missing.min(8 - shift);
-            pieces.push(Piece { word, shift, bits: taken });
-            missing -= taken;
-            (word, shift) = if shift + taken == 8 { (word + 1, whole * bits) } else { (word, shift + taken) };
-        }
-        quads.push(pieces);
-    }
+    let mut quads = vec![Vec::new(); GRANULE / 4];
+    quad_pieces(bits).into_iter().flatten().for_each(|(quad, piece)| quads[quad].push(piece));
     quads
+}
+
+/// Each quad's pieces, low bits first. Every word takes as many whole quads as fit; the other quads are built from the
+/// bits left at the words' tops. Seven bits need the most pieces.
+pub(crate) const fn quad_pieces(bits: usize) -> [Option<(usize, Piece)>; 14] {
+    let whole = 8 / bits;
+    let (mut pieces, mut count) = ([None; 14], 0);
+    while count < bits * whole {
+        pieces[count] = Some((count, Piece { word: count / whole, shift: count % whole * bits, bits }));
+        count += 1;
+    }
+    let (mut quad, mut missing, mut word, mut shift) = (count, bits, 0, whole * bits);
+    while quad < GRANULE / 4 {
+        let taken = if missing < 8 - shift { missing } else { 8 - shift };
+        pieces[count] = Some((quad, Piece { word, shift, bits: taken }));
+        count += 1;
+        (quad, missing) = if taken == missing { (quad + 1, bits) } else { (quad, missing - taken) };
+        (word, shift) = if shift + taken == 8 { (word + 1, whole * bits) } else { (word, shift + taken) };
+    }
+    pieces
 }

@@ -1,6 +1,6 @@
 //! The meeting point of readers and the packer: one row's block as plain numbers.
 
-use crate::{BLOCK, Result, Role};
+use crate::{BLOCK, Role};
 
 /// The stored (not decoded) numbers of 256 columns of a row.
 #[derive(Clone, Debug, PartialEq)]
@@ -35,7 +35,7 @@ impl std::ops::IndexMut<Role> for Fields {
 pub trait Source {
     /// Fills the codes and fields of the row's block. Bits above a number's width, and numbers past a short block's
     /// end, are ignored. The columns of a permuted matrix are counted in [`Source::column_order`].
-    fn read(&self, row: usize, block: usize, fields: &mut Fields) -> Result<()>;
+    fn read(&self, row: usize, block: usize, fields: &mut Fields);
 
     /// Asked for row 0 alone unless the factor is per row.
     fn factor(&self, _row: usize) -> f32 {
@@ -53,8 +53,16 @@ pub trait Source {
 }
 
 /// The flag word of a granule whose column `j` has its flag in bit `j`; see [`crate::Flags`].
-pub fn sign_flags(by_column: u32) -> u32 {
-    (0..32).fold(0, |word, column| word | (by_column >> column & 1) << flag_bit(column))
+pub(crate) fn sign_flags(by_column: u32) -> u32 {
+    static OF_FIRST_OCTET: [u32; 256] = {
+        let (mut words, mut signs) = ([0; 256], 1usize);
+        while signs < 256 {
+            words[signs] = words[signs & (signs - 1)] | 1 << flag_bit(signs.trailing_zeros() as usize);
+            signs += 1;
+        }
+        words
+    };
+    (0..4).fold(0, |word, octet| word | OF_FIRST_OCTET[usize::from(by_column.to_le_bytes()[octet])] << octet)
 }
 
 pub(crate) const fn flag_bit(column: usize) -> usize {

@@ -44,7 +44,7 @@ pub enum Float {
     F32,
     F16,
     Bf16,
-    /// Without its NaN: readers refuse or remap code 0x7F, and here it means 480.
+    /// Without its NaN: packing refuses code 0x7F, and here it means 480.
     E4m3,
     E5m2,
     /// `2^(stored - 127)`; for scales only.
@@ -137,6 +137,18 @@ impl Float {
         }
     }
 
+    /// The bits that are all set in a NaN or an infinity, and in nothing else.
+    pub(crate) const fn non_finite_bits(self) -> u32 {
+        match self {
+            Self::F32 => 0x7f80_0000,
+            Self::F16 => 0x7c00,
+            Self::Bf16 => 0x7f80,
+            Self::E4m3 => 0x7f,
+            Self::E5m2 => 0x7c,
+            Self::E8m0 => 0xff,
+        }
+    }
+
     pub fn value(self, stored: u32) -> f32 {
         match self {
             Self::F32 => f32::from_bits(stored),
@@ -176,7 +188,12 @@ impl Field {
 
     /// Values in a full block.
     pub const fn count(&self) -> usize {
-        BLOCK / self.period
+        self.count_in(BLOCK)
+    }
+
+    /// Values that this many columns need. A shift, because packing asks for every row of every block.
+    pub(crate) const fn count_in(&self, columns: usize) -> usize {
+        (columns + self.period - 1) >> self.period.trailing_zeros()
     }
 }
 
@@ -213,7 +230,7 @@ impl Format {
         let name = &self.name;
         let plain = name.bytes().all(|c| c.is_ascii_lowercase() || c.is_ascii_digit() || c == b'_');
         require!(plain && (1..=40).contains(&name.len()), "{name:?} is no format name");
-        require!(self.unit_log2.abs() <= 16, "format {name} has a unit out of range");
+        require!(self.unit_log2.unsigned_abs() <= 16, "format {name} has a unit out of range");
         let fits_int8 = |integer: Integer| {
             (1..=8).contains(&integer.bits)
                 && (1..=2).contains(&integer.step)

@@ -5,25 +5,31 @@
 //!
 //! This crate is a part of ftgen. The stable interface is what `ftgen` and `ftgen-runtime` export.
 
+mod array;
 mod block;
 mod catalog;
 mod error;
 mod fields;
 mod format;
+mod ggml;
 mod grid;
 mod pack;
 mod record;
 mod spec;
+mod stored;
 mod synthetic;
 mod unpack;
 
+pub use array::{Arrangement, Array, ArrayLayout};
 pub use block::{BlockLayout, Header, Line, Piece};
 pub use error::{FormatError, Result};
-pub use fields::{Fields, Source, sign_flags};
+pub use fields::{Fields, Source};
 pub use format::{Codes, Encoding, Field, Flags, Float, Format, Integer, Role};
+pub use ggml::GgmlType;
 pub use grid::Grid;
 pub use record::{MatrixLayout, RecordLayout};
 pub use spec::{Activation, Factor, LayerSpec, MatrixSpec, Projection, limits};
+pub use stored::{Arrays, Storage, StoredMatrix};
 pub use unpack::Matrix;
 
 /// Rows that are interleaved word by word: one AVX-512 vector, one AMX or tensor-core operand.

@@ -1,29 +1,45 @@
 //! From a checkpoint's matrices to an expert's record.
 
+use std::ops::Range;
+
+use crate::block::quad_pieces;
 use crate::{
-    BlockLayout, Factor, Fields, FormatError, GRANULE, LINE_BYTES, MatrixLayout, Projection, RecordLayout, Result,
-    Source, TILE_ROWS,
+    BLOCK, BlockLayout, Codes, Encoding, Factor, Fields, Float, FormatError, GRANULE, LINE_BYTES, MatrixLayout,
+    Projection, RecordLayout, Result, Role, Source, TILE_ROWS,
 };
 
 /// More than the widest header: 16 f32 scales, as many mins, and zero points.
 pub(crate) const HEADER_WORDS: usize = 48;
 
 impl RecordLayout {
-    /// Writes every byte of `record`. `sources` holds gate, up and down; an ungated layer has no gate.
-    pub fn pack(&self, sources: [Option<&dyn Source>; 3], record: &mut [u8]) -> Result<()> {
+    /// Writes every byte of `record`. `sources` holds gate, up and down; an ungated layer has no gate. Refuses scales
+    /// and FP8 codes that are not finite: kernels would turn them into plausible numbers.
+    pub fn pack(&self, sources: [Option<&dyn Source>; 3], record: &mut [u8]) -> Result<(), (Projection, FormatError)> {
+        self.pack_tiles(sources, |matrix| 0..matrix.tiles(), record)
+    }
+
+    /// Packs some tiles of each matrix, and all that follows the tiles.
+    pub(crate) fn pack_tiles(
+        &self,
+        sources: [Option<&dyn Source>; 3],
+        tiles: impl Fn(&MatrixLayout) -> Range<usize>,
+        record: &mut [u8],
+    ) -> Result<(), (Projection, FormatError)> {
         assert_eq!(record.len(), self.bytes, "a record of another layout");
-        record.fill(0);
-        let source_of = |projection: Projection| {
-            let missing = || FormatError::BadWeights(format!("the {} matrix is missing", projection.name()));
-            sources[projection as usize].ok_or_else(missing)
-        };
+        record[self.down.block_offset(self.down.tiles(), 0)..].fill(0);
+        let source_of = |projection: Projection| sources[projection as usize].expect("a source for each matrix");
         for (projection, matrix) in self.matrices() {
-            matrix.pack_order(source_of(projection)?.column_order(), record)?;
+            matrix.pack_order(source_of(projection).column_order(), record).map_err(|error| (projection, error))?;
         }
-        let channel_order = self.down.spec.permuted.then_some(source_of(Projection::Down)?.column_order());
+        let channel_order = self.down.spec.permuted.then_some(source_of(Projection::Down).column_order());
         for (projection, matrix) in self.matrices() {
             let row_order = channel_order.filter(|_| projection != Projection::Down);
-            matrix.pack(source_of(projection)?, |row| row_order.map_or(row, |order| order[row].into()), record)?;
+            let source = source_of(projection);
+            let source_row = |row: usize| row_order.map_or(row, |order| order[row].into());
+            tiles(matrix)
+                .try_for_each(|tile| matrix.pack_tile(source, source_row, tile, record))
+                .and_then(|()| matrix.pack_row_values(source, source_row, record))
+                .map_err(|error| (projection, error))?;
         }
         Ok(())
     }
@@ -41,76 +57,140 @@ impl MatrixLayout {
         Ok(())
     }
 
-    fn pack(&self, source: &dyn Source, source_row: impl Fn(usize) -> usize, record: &mut [u8]) -> Result<()> {
+    /// Block by block, so that the lines which 16 rows fill in turn stay in the first cache.
+    fn pack_tile(
+        &self,
+        source: &dyn Source,
+        source_row: impl Fn(usize) -> usize,
+        tile: usize,
+        record: &mut [u8],
+    ) -> Result<()> {
         let mut fields = Fields::default();
-        for row in 0..self.rows {
-            for block in 0..self.blocks() {
-                source.read(source_row(row), block, &mut fields)?;
-                let bytes = &mut record[self.block_offset(row / TILE_ROWS, block)..];
-                self.block.write(&fields, row % TILE_ROWS, self.granules_in(block), bytes);
+        let mut rest = &mut record[self.block_offset(tile, 0)..][..self.tile_bytes];
+        for block in 0..self.blocks() {
+            let granules = self.granules_in(block);
+            let bytes = rest.split_off_mut(..self.block.bytes(granules)).expect("a tile holds its blocks");
+            bytes[..self.block.codes_offset].fill(0);
+            for lane in 0..TILE_ROWS {
+                let row = source_row(tile * TILE_ROWS + lane);
+                source.read(row, block, &mut fields);
+                if let Some(what) = self.find_non_finite(&fields, granules * GRANULE) {
+                    return Err(not_finite(what, row));
+                }
+                self.block.write_header(&fields, lane, granules, bytes);
+                self.block.write_codes(&fields, lane, &mut bytes[self.block.codes_offset..]);
             }
         }
-        let mut put = |offset: usize, index: usize, value: f32| put_word(record, offset + 4 * index, value.to_bits());
+        rest.fill(0);
+        Ok(())
+    }
+
+    fn find_non_finite(&self, fields: &Fields, columns: usize) -> Option<&'static str> {
+        if let Codes::Float(float @ (Float::E4m3 | Float::E5m2)) = self.spec.format.codes {
+            let ones = float.non_finite_bits() as u8;
+            if fields.codes[..columns].iter().fold(false, |found, code| found | (code & ones == ones)) {
+                return Some("an FP8 weight");
+            }
+        }
+        self.spec.format.fields.iter().find_map(|field| {
+            let Encoding::Float(float) = field.encoding else { return None };
+            let (ones, values) = (float.non_finite_bits(), &fields[field.role][..field.count_in(columns)]);
+            let found = values.iter().fold(false, |found, value| found | (value & ones == ones));
+            found.then_some(if matches!(field.role, Role::Min | Role::BlockMin) { "a min" } else { "a scale" })
+        })
+    }
+
+    fn pack_row_values(
+        &self,
+        source: &dyn Source,
+        source_row: impl Fn(usize) -> usize,
+        record: &mut [u8],
+    ) -> Result<()> {
+        let mut put = |what, offset: usize, index: usize, row: usize, value: f32| {
+            put_word(record, offset + 4 * index, value.to_bits());
+            if value.is_finite() { Ok(()) } else { Err(not_finite(what, row)) }
+        };
+        let rows = || (0..self.rows).map(|index| (index, source_row(index)));
         if let Some(offset) = self.factor_offset {
             match self.spec.factor {
-                Factor::PerRow => (0..self.rows).for_each(|row| put(offset, row, source.factor(source_row(row)))),
-                Factor::Divisor => {
-                    put(offset, 0, source.factor(0).recip());
-                    put(offset, 1, source.factor(0));
+                Factor::PerRow => {
+                    rows().try_for_each(|(index, row)| put("a scale", offset, index, row, source.factor(row)))?;
                 }
-                _ => put(offset, 0, source.factor(0)),
+                Factor::Divisor => {
+                    put("the global scale's reciprocal", offset, 0, 0, source.factor(0).recip())?;
+                    put("the global scale", offset, 1, 0, source.factor(0))?;
+                }
+                _ => put("the global scale", offset, 0, 0, source.factor(0))?,
             }
         }
-        if let Some(offset) = self.bias_offset {
-            (0..self.rows).for_each(|row| put(offset, row, source.bias(source_row(row))));
-        }
-        Ok(())
+        let Some(offset) = self.bias_offset else { return Ok(()) };
+        rows().try_for_each(|(index, row)| put("the bias", offset, index, row, source.bias(row)))
     }
 }
 
+fn not_finite(what: &str, row: usize) -> FormatError {
+    FormatError::BadWeights(format!("{what} is NaN or infinite in row {row}"))
+}
+
 impl BlockLayout {
-    fn write(&self, fields: &Fields, lane: usize, granules: usize, block: &mut [u8]) {
+    fn write_header(&self, fields: &Fields, lane: usize, granules: usize, block: &mut [u8]) {
         let mut string = [0u32; HEADER_WORDS];
         for header in &self.headers {
             let (field, bits) = (header.field, header.field.encoding.bits());
-            let present = (granules * GRANULE).div_ceil(field.period);
-            for (index, &value) in fields[field.role][..present].iter().enumerate() {
-                let bit = header.first_bit + index * bits;
-                if field.shared {
-                    put_word(block, bit / 8, value);
-                } else {
-                    let placed = u64::from(value & u32::MAX >> (32 - bits)) << (bit % 32);
-                    string[bit / 32] |= placed as u32;
-                    string[bit / 32 + 1] |= (placed >> 32) as u32;
+            let values = &fields[field.role][..field.count_in(granules * GRANULE)];
+            if field.shared {
+                values.iter().zip(header.first_bit / 32..).for_each(|(&value, word)| put_word(block, 4 * word, value));
+                continue;
+            }
+            let (mut word, mut filled) = (header.first_bit / 32, header.first_bit % 32);
+            let mut pending = u64::from(string[word]);
+            for value in values {
+                pending |= u64::from(value & u32::MAX >> (32 - bits)) << filled;
+                filled += bits;
+                if filled >= 32 {
+                    string[word] = pending as u32;
+                    (word, filled, pending) = (word + 1, filled - 32, pending >> 32);
                 }
             }
+            string[word] = pending as u32;
         }
-        for (line, word) in self.header_lines.iter().zip(string) {
-            block[line.offset + lane * line.bytes..][..line.bytes].copy_from_slice(&word.to_le_bytes()[..line.bytes]);
+        for (line, &word) in self.header_lines.iter().zip(&string) {
+            let at = line.offset + lane * line.bytes;
+            match line.bytes {
+                1 => block[at] = word as u8,
+                2 => block[at..at + 2].copy_from_slice(&(word as u16).to_le_bytes()),
+                _ => put_word(block, at, word),
+            }
         }
+    }
 
-        let words = self.granule_bytes / LINE_BYTES;
-        let (codes, _) = fields.codes.as_chunks();
-        let mut put =
-            |index: usize, word: u32| put_word(block, self.codes_offset + index * LINE_BYTES + 4 * lane, word);
-        if self.quads.is_empty() || words == 8 {
-            codes[..granules * words]
-                .iter()
-                .enumerate()
-                .for_each(|(index, &word)| put(index, u32::from_le_bytes(word)));
-            return;
+    fn write_codes(&self, fields: &Fields, lane: usize, bytes: &mut [u8]) {
+        let lines = bytes.as_chunks_mut::<4>().0.as_chunks_mut().0;
+        let (lane, codes) = (lane % TILE_ROWS, fields.codes.as_chunks().0);
+        match if self.quads.is_empty() { 8 } else { self.granule_bytes / LINE_BYTES } {
+            1 => write_quads::<1>(codes, lane, lines),
+            2 => write_quads::<2>(codes, lane, lines),
+            3 => write_quads::<3>(codes, lane, lines),
+            4 => write_quads::<4>(codes, lane, lines),
+            5 => write_quads::<5>(codes, lane, lines),
+            6 => write_quads::<6>(codes, lane, lines),
+            7 => write_quads::<7>(codes, lane, lines),
+            _ => lines.iter_mut().zip(codes).for_each(|(line, &word)| line[lane] = word),
         }
-        for (granule, quads) in codes.chunks(GRANULE / 4).take(granules).enumerate() {
-            let mut packed = [0; 8];
-            for (pieces, &quad) in self.quads.iter().zip(quads) {
-                let mut rest = u32::from_le_bytes(quad);
-                for piece in pieces {
-                    packed[piece.word] |= (rest & piece.mask()) << piece.shift;
-                    rest >>= piece.bits;
-                }
-            }
-            packed[..words].iter().enumerate().for_each(|(index, &word)| put(granule * words + index, word));
+    }
+}
+
+/// With the width a constant, the pieces unroll into a few shifts and masks.
+fn write_quads<const BITS: usize>(codes: &[[u8; 4]], lane: usize, lines: &mut [[[u8; 4]; TILE_ROWS]]) {
+    let granules = codes[..BLOCK / 4].as_chunks::<{ GRANULE / 4 }>().0;
+    for (quads, lines) in granules.iter().zip(lines.as_chunks_mut::<BITS>().0) {
+        let (mut rests, mut words) = (quads.map(u32::from_le_bytes), [0; BITS]);
+        for entry in const { &quad_pieces(BITS) } {
+            let &Some((quad, piece)) = entry else { continue };
+            words[piece.word] |= (rests[quad] & piece.mask()) << piece.shift;
+            rests[quad] >>= piece.bits;
         }
+        lines.iter_mut().zip(words).for_each(|(line, word)| line[lane] = word.to_le_bytes());
     }
 }
 

@@ -3,7 +3,7 @@
 use fastrand::Rng;
 use half::{bf16, f16};
 
-use crate::{BLOCK, Codes, Encoding, Factor, Fields, Float, MatrixLayout, RecordLayout, Result, Role, Source};
+use crate::{BLOCK, Codes, Encoding, Factor, Fields, Float, MatrixLayout, RecordLayout, Role, Source};
 
 impl RecordLayout {
     /// Fills `record` with random codes under finite scales, such that an input of unit size gives outputs near it.
@@ -11,7 +11,41 @@ impl RecordLayout {
         let mut rng = Rng::with_seed(seed);
         let sources = crate::Projection::ALL.map(|projection| Some(Synthetic::new(self.matrix(projection)?, &mut rng)));
         let sources = sources.each_ref().map(|source| source.as_ref().map(|source| source as &dyn Source));
-        self.pack(sources, record).expect("synthetic weights are valid");
+        self.pack_tiles(sources, |matrix| 0..matrix.drawn_tiles(), record).expect("synthetic weights are valid");
+        self.matrices().for_each(|(_, matrix)| matrix.vary_drawn_tiles(&mut rng, record));
+    }
+}
+
+impl MatrixLayout {
+    /// The tiles whose every number is drawn and packed. That is slow, so the other tiles are variations of them.
+    fn drawn_tiles(&self) -> usize {
+        const DRAWN_BLOCKS: usize = 24;
+        DRAWN_BLOCKS.div_ceil(self.blocks()).max(2).min(self.tiles())
+    }
+
+    /// Gives each remaining block the header of a drawn one, and new codes; floats only get new signs.
+    fn vary_drawn_tiles(&self, rng: &mut Rng, record: &mut [u8]) {
+        let free_bits = match self.spec.format.codes {
+            Codes::Float(float) => (u64::MAX / (u64::MAX >> (64 - float.bits()))) << (float.bits() - 1),
+            _ => u64::MAX,
+        };
+        for tile in self.drawn_tiles()..self.tiles() {
+            let (drawn, rest) = record.split_at_mut(self.block_offset(tile, 0));
+            let mut rest = &mut rest[..self.tile_bytes];
+            for block in 0..self.blocks() {
+                let model = &drawn[self.block_offset(rng.u32(..self.drawn_tiles() as u32) as usize, block)..];
+                let (model_header, model_codes) = model.split_at(self.block.codes_offset);
+                let (bytes, header, codes);
+                (bytes, rest) = rest.split_at_mut(self.block.bytes(self.granules_in(block)));
+                (header, codes) = bytes.split_at_mut(self.block.codes_offset);
+                header.copy_from_slice(model_header);
+                let mut bits = rng.fork();
+                for (word, &model) in codes.as_chunks_mut().0.iter_mut().zip(model_codes.as_chunks().0) {
+                    *word = (u64::from_le_bytes(model) ^ bits.u64(..) & free_bits).to_le_bytes();
+                }
+            }
+            rest.fill(0);
+        }
     }
 }
 
@@ -50,7 +84,7 @@ impl<'a> Synthetic<'a> {
         const ROWS: usize = 32;
         let (mut fields, mut weights) = (Fields::default(), vec![0.0; ROWS * BLOCK]);
         for (row, weights) in weights.chunks_mut(BLOCK).enumerate() {
-            self.fill(row, 0, &mut fields);
+            self.read(row, 0, &mut fields);
             self.layout.spec.format.decode(&fields, |scale| scale, weights);
         }
         let mean = |power| weights.iter().map(|weight| weight.powi(power)).sum::<f32>() / weights.len() as f32;
@@ -60,8 +94,10 @@ impl<'a> Synthetic<'a> {
     fn rng(&self, row: usize, block: usize) -> Rng {
         Rng::with_seed(Rng::with_seed(self.seed ^ (row << 32 | block) as u64).u64(..))
     }
+}
 
-    fn fill(&self, row: usize, block: usize, fields: &mut Fields) {
+impl Source for Synthetic<'_> {
+    fn read(&self, row: usize, block: usize, fields: &mut Fields) {
         let format = &self.layout.spec.format;
         let mut rng = self.rng(row, block);
         let has = |role| format.field(role).is_some();
@@ -85,13 +121,6 @@ impl<'a> Synthetic<'a> {
                 Encoding::Float(float) => encode(float, size * (0.5 + rng.f32())),
             });
         }
-    }
-}
-
-impl Source for Synthetic<'_> {
-    fn read(&self, row: usize, block: usize, fields: &mut Fields) -> Result<()> {
-        self.fill(row, block, fields);
-        Ok(())
     }
 
     fn factor(&self, row: usize) -> f32 {

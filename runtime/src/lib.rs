@@ -36,7 +36,7 @@ pub mod store;
 pub use bundle::Bundle;
 pub use error::{Error, Result};
 pub use experts::Experts;
-pub use ftgen_checkpoint::ModelOptions;
+pub use ftgen_checkpoint::{MemoryTensor, ModelOptions};
 pub use load::Progress;
 pub use model::{Layer, Model};
 pub use options::{Backend, Options, Precision};

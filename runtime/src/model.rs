@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use ftgen_checkpoint::ModelOptions;
+use ftgen_checkpoint::{MemoryTensor, ModelOptions};
 use ftgen_formats::{LayerSpec, RecordLayout};
 use serde::Serialize;
 
@@ -63,6 +63,26 @@ impl Model {
         let name = name.as_ref();
         let text = name.to_str().ok_or_else(|| Error::Input(format!("{} is not UTF-8", name.display())))?;
         Ok(Self { checkpoint: ftgen_checkpoint::Model::open(text, options)? })
+    }
+
+    /// A model of geometry (hidden, intermediate, experts, top-k) from tensors that an engine has already read. Its
+    /// layers are those that the tensors' names mention. The options must name the activation.
+    ///
+    /// ```
+    /// use ftgen_runtime::{MemoryTensor, Model, ModelOptions};
+    ///
+    /// let mut options = ModelOptions::default();
+    /// options.activation = Some("silu".into());
+    /// let tensors = vec![
+    ///     MemoryTensor::new("layers.3.experts.gate_up_proj", "bf16", &[8, 2 * 32, 64], vec![0; 8 * 64 * 64 * 2]),
+    ///     MemoryTensor::new("layers.3.experts.down_proj", "q8_0", &[8, 64, 32], vec![0; 8 * 64 * 34]),
+    /// ];
+    /// let model = Model::from_tensors([64, 32, 8, 2], tensors, &options)?;
+    /// assert_eq!(model.layers()[0].format, "bf16+bf16+q8_0");
+    /// # Ok::<(), ftgen_runtime::Error>(())
+    /// ```
+    pub fn from_tensors(geometry: [usize; 4], tensors: Vec<MemoryTensor>, options: &ModelOptions) -> Result<Self> {
+        Ok(Self { checkpoint: ftgen_checkpoint::Model::from_tensors(geometry, tensors, options)? })
     }
 
     /// In rising order of their numbers; never empty.

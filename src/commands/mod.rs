@@ -7,7 +7,9 @@ mod check;
 mod completions;
 mod doctor;
 mod emit;
+mod inspect;
 mod output;
+mod pack;
 mod run;
 mod verify;
 
@@ -15,12 +17,16 @@ mod verify;
 pub enum Command {
     /// Generate and compile a model's kernels into a bundle, and check it on this machine
     Build(build::Arguments),
+    /// Show a model's geometry, activation and formats, from its headers alone
+    Inspect(inspect::Arguments),
     /// Run one layer on a batch from a file
     Run(run::Arguments),
     /// Compare every tier and backend that this machine can run with the f64 reference
     Verify(verify::Arguments),
     /// Print one kernel's source or machine code
     Emit(emit::Arguments),
+    /// Write the packed experts as one file that opens at once and is shared between processes
+    Pack(pack::Arguments),
     /// Show what this machine offers, what is missing, and how to get it
     Doctor(doctor::Arguments),
     /// Measure the kernels, the cache and the machine
@@ -34,9 +40,11 @@ impl Command {
     pub fn run(self) -> anyhow::Result<()> {
         match self {
             Self::Build(arguments) => build::run(arguments),
+            Self::Inspect(arguments) => inspect::run(arguments),
             Self::Run(arguments) => run::run(arguments),
             Self::Verify(arguments) => verify::run(arguments),
             Self::Emit(arguments) => emit::run(arguments),
+            Self::Pack(arguments) => pack::run(arguments),
             Self::Doctor(arguments) => doctor::run(arguments),
             Self::Bench(benchmark) => benchmark.run(),
             Self::Completions(arguments) => completions::run(arguments),

@@ -1,0 +1,133 @@
+//! Where a checkpoint's bytes are: on disk, in the hub, or in the caller's memory.
+
+use std::borrow::Cow;
+use std::fs::File;
+use std::io::ErrorKind;
+use std::os::unix::fs::FileExt;
+use std::path::{Component, Path, PathBuf};
+use std::sync::Arc;
+
+use crate::error::{error, require};
+use crate::{CheckpointError, Result};
+
+/// The most shards that a checkpoint may have.
+pub(crate) const MAX_SHARDS: usize = 4096;
+
+/// A folder of a checkpoint's files.
+pub(crate) trait Folder: Sync {
+    /// `None` if there is no such file.
+    fn find(&self, name: &str) -> Result<Option<Arc<dyn Data>>>;
+
+    /// A file that the checkpoint names.
+    fn shard(&self, name: &str) -> Result<Arc<dyn Data>> {
+        let inside = Path::new(name).components().all(|part| matches!(part, Component::Normal(_)));
+        require!(inside, Malformed, "the shard {name:?} lies outside the model's folder");
+        self.find(name)?.ok_or_else(|| error!(NotFound, "the shard {name:?} is missing; finish the download"))
+    }
+}
+
+/// A file's bytes.
+pub(crate) trait Data: Send + Sync {
+    fn name(&self) -> Cow<'_, str>;
+
+    fn len(&self) -> u64;
+
+    /// A range that lies within the file. Copies rather than maps, so that the checkpoint never counts as resident.
+    fn read(&self, offset: u64, len: usize) -> Result<Cow<'_, [u8]>>;
+
+    /// Where it lies on this machine, if it does.
+    fn path(&self) -> Option<&Path> {
+        None
+    }
+
+    /// Bytes that [`Data::download`] has yet to fetch.
+    fn missing_bytes(&self) -> u64 {
+        0
+    }
+
+    /// Brings the whole file to this machine, and tells how many bytes each step adds.
+    fn download(&self, _advance: &dyn Fn(u64)) -> Result<()> {
+        Ok(())
+    }
+}
+
+impl dyn Data + '_ {
+    /// Up to `len` bytes from the start. Refuses what stands in for a file that was never downloaded.
+    pub(crate) fn head(&self, len: usize) -> Result<Cow<'_, [u8]>> {
+        require!(self.len() > 0, Malformed, "the file is empty; download it again");
+        let head = self.read(0, self.len().min(len as u64) as usize)?;
+        require!(
+            !head.starts_with(b"version https://git-lfs"),
+            Malformed,
+            "this is a Git LFS pointer, not the file itself; run `git lfs pull`"
+        );
+        Ok(head)
+    }
+
+    /// Refuses a file that ends before `end`.
+    pub(crate) fn require_len(&self, end: u64) -> Result<()> {
+        let len = self.len();
+        require!(
+            end <= len,
+            Malformed,
+            "the file is truncated: it has {len} of {end} bytes; is its download unfinished?"
+        );
+        Ok(())
+    }
+}
+
+pub(crate) struct LocalFolder(pub PathBuf);
+
+impl Folder for LocalFolder {
+    fn find(&self, name: &str) -> Result<Option<Arc<dyn Data>>> {
+        let path = self.0.join(name);
+        if path.try_exists().map_err(CheckpointError::io(&path))? {
+            return Ok(Some(Arc::new(LocalFile::open(&path)?)));
+        }
+        require!(!path.is_symlink(), NotFound, "{name:?} is a link to a missing file; is its download unfinished?");
+        Ok(None)
+    }
+}
+
+pub(crate) struct LocalFile {
+    path: PathBuf,
+    pub file: File,
+    len: u64,
+}
+
+impl LocalFile {
+    pub fn open(path: &Path) -> Result<Self> {
+        let io = CheckpointError::io(path);
+        // Opening a pipe would wait for a writer.
+        let metadata = path.metadata().map_err(&io)?;
+        require!(metadata.is_file(), Malformed, "{} is not a regular file", path.display());
+        Ok(Self { path: path.to_owned(), file: File::open(path).map_err(io)?, len: metadata.len() })
+    }
+
+    pub fn read_into(&self, offset: u64, bytes: &mut [u8]) -> Result<()> {
+        self.file.read_exact_at(bytes, offset).map_err(|cause| match cause.kind() {
+            ErrorKind::UnexpectedEof => error!(Malformed, "{} was truncated after it was opened", self.path.display()),
+            _ => CheckpointError::io(&self.path)(cause),
+        })
+    }
+}
+
+impl Data for LocalFile {
+    fn name(&self) -> Cow<'_, str> {
+        self.path.file_name().unwrap_or_default().to_string_lossy()
+    }
+
+    fn len(&self) -> u64 {
+        self.len
+    }
+
+    fn read(&self, offset: u64, len: usize) -> Result<Cow<'_, [u8]>> {
+        let mut bytes = vec![0; len];
+        self.read_into(offset, &mut bytes)?;
+        Ok(bytes.into())
+    }
+
+    fn path(&self) -> Option<&Path> {
+        Some(&self.path)
+    }
+}

@@ -1,0 +1,178 @@
+//! The reader of a matrix as checkpoints store it: ggml blocks, or codes beside arrays of scales and zero points.
+
+use crate::array::expand;
+use crate::{
+    Array, BLOCK, Codes, Encoding, Factor, Field, Fields, Float, FormatError, GgmlType, MatrixLayout, Result, Role,
+    Source,
+};
+
+/// How a matrix's arrays are to be read.
+#[derive(Clone, Copy, Debug)]
+pub struct Storage {
+    /// The codes' array holds blocks of this type.
+    pub blocks: Option<&'static GgmlType>,
+    /// The codes are two's complement bytes.
+    pub signed: bool,
+    /// Rows and columns that share a scale and a zero point.
+    pub group: [usize; 2],
+    /// Added to each stored zero point, to give the descriptor's field.
+    pub zero_shift: u32,
+    /// The one stored zero point that a symmetric format may have.
+    pub symmetric_zero: u32,
+    /// The matrix is rows `first_row + i * row_step` of the arrays, which gate and up may share.
+    pub first_row: usize,
+    pub row_step: usize,
+}
+
+/// A matrix's arrays, or where to find them.
+#[derive(Clone, Copy, Debug)]
+pub struct Arrays<A> {
+    pub codes: A,
+    pub scales: Option<A>,
+    pub zeros: Option<A>,
+    /// One row that holds each column's group.
+    pub groups: Option<A>,
+    /// One column; a single value unless the factor is per row.
+    pub factor: Option<A>,
+    /// One column.
+    pub bias: Option<A>,
+}
+
+impl<A> Arrays<A> {
+    pub const fn of_codes(codes: A) -> Self {
+        Self { codes, scales: None, zeros: None, groups: None, factor: None, bias: None }
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &A> {
+        let others = [&self.scales, &self.zeros, &self.groups, &self.factor, &self.bias];
+        std::iter::once(&self.codes).chain(others.into_iter().flatten())
+    }
+
+    pub fn map<B>(&self, convert: impl Fn(&A) -> B) -> Arrays<B> {
+        let [scales, zeros, groups, factor, bias] = [&self.scales, &self.zeros, &self.groups, &self.factor, &self.bias]
+            .map(|array| array.as_ref().map(&convert));
+        Arrays { codes: convert(&self.codes), scales, zeros, groups, factor, bias }
+    }
+}
+
+pub struct StoredMatrix<'a> {
+    layout: &'a MatrixLayout,
+    storage: Storage,
+    arrays: Arrays<&'a Array<'a>>,
+    order: Vec<u16>,
+    /// The codes in that order.
+    reordered: Option<Array<'a>>,
+    /// For each run of columns that shares a packed scale, its stored group. Repeats where a group is no power of two.
+    group_of_run: Vec<usize>,
+}
+
+impl<'a> StoredMatrix<'a> {
+    /// The arrays must have the shapes that the layout and the storage imply; their contents are checked here.
+    pub fn new(layout: &'a MatrixLayout, storage: Storage, arrays: Arrays<&'a Array<'a>>) -> Result<Self> {
+        let format = &layout.spec.format;
+        if let Some(zeros) = arrays.zeros.filter(|_| format.field(Role::Zero).is_none())
+            && let Some(zero) = zeros.numbers().find(|&zero| zero != storage.symmetric_zero)
+        {
+            let expected = storage.symmetric_zero;
+            let message = format!("it is declared symmetric, but a zero point is stored as {zero}, not {expected}");
+            return Err(FormatError::BadWeights(message));
+        }
+        let order = arrays.groups.map_or(Ok(Vec::new()), |groups| order_by_group(layout, groups, storage.group[1]))?;
+        let reordered = layout.spec.permuted.then(|| arrays.codes.reordered(&order));
+        let period = format.fields.first().map_or(BLOCK, |field| field.period);
+        let group_of_run = (0..layout.columns).step_by(period).map(|column| column / storage.group[1]).collect();
+        Ok(Self { layout, storage, arrays, order, reordered, group_of_run })
+    }
+
+    fn stored_row(&self, row: usize) -> usize {
+        self.storage.first_row + row * self.storage.row_step
+    }
+
+    fn read_codes(&self, row: usize, first: usize, columns: usize, fields: &mut Fields) {
+        let array = self.reordered.as_ref().unwrap_or(self.arrays.codes);
+        let string = &array.row(row)[first * array.bits / 8..][..columns * array.bits / 8];
+        if array.bits >= 8 {
+            fields.codes[..string.len()].copy_from_slice(string);
+        } else {
+            expand(string, array.bits, &mut fields.codes[..columns]);
+        }
+        if self.storage.signed {
+            fields.codes[..BLOCK].iter_mut().for_each(|code| *code ^= 0x80);
+        }
+    }
+
+    fn read_field(&self, field: &Field, row: usize, block: usize, fields: &mut Fields) {
+        let (array, shift) = match field.role {
+            Role::Zero => (self.arrays.zeros, self.storage.zero_shift),
+            _ => (self.arrays.scales, 0),
+        };
+        let Some(array) = array else { return };
+        let (row, count) = (row / self.storage.group[0], field.count());
+        let values = fields[field.role][..count].iter_mut().zip(&self.group_of_run[block * count..]);
+        match field.encoding {
+            Encoding::Float(float) if Some(float) != array.float => {
+                values.for_each(|(value, &group)| *value = array.value(row, group).to_bits());
+            }
+            _ => values.for_each(|(value, &group)| *value = array.get(row, group).wrapping_add(shift)),
+        }
+        if field.encoding == Encoding::Float(Float::E4m3) && matches!(self.layout.spec.format.codes, Codes::Table(_)) {
+            move_signs_to_codes(field, fields);
+        }
+    }
+}
+
+/// Kernels take E4M3 scales to be positive. FP4 codes have a sign of their own, in bit 3.
+fn move_signs_to_codes(field: &Field, fields: &mut Fields) {
+    if fields[Role::Scale][..field.count()].iter().fold(0, |all, scale| all | scale) & 0x80 == 0 {
+        return;
+    }
+    for run in 0..field.count() {
+        if fields[Role::Scale][run] & 0x80 != 0 {
+            fields[Role::Scale][run] &= 0x7f;
+            fields.codes[run * field.period..][..field.period].iter_mut().for_each(|code| *code ^= 8);
+        }
+    }
+}
+
+/// The order of columns that makes each group contiguous.
+fn order_by_group(layout: &MatrixLayout, groups: &Array, group_size: usize) -> Result<Vec<u16>> {
+    let mut order: Vec<_> = (0..layout.columns).map(|column| column as u16).collect();
+    let group_of = |&column: &u16| groups.get(0, column.into()) as usize;
+    if layout.spec.permuted {
+        order.sort_by_key(group_of);
+    }
+    if order.iter().enumerate().all(|(place, column)| group_of(column) == place / group_size) {
+        return Ok(order);
+    }
+    Err(FormatError::BadWeights(if layout.spec.permuted {
+        format!("its g_idx does not put {group_size} columns in each group")
+    } else {
+        "its g_idx is out of order, but the configuration does not set desc_act".into()
+    }))
+}
+
+impl Source for StoredMatrix<'_> {
+    fn read(&self, row: usize, block: usize, fields: &mut Fields) {
+        let (row, first) = (self.stored_row(row), block * BLOCK);
+        let columns = (self.layout.columns - first).min(BLOCK);
+        if let Some(kind) = self.storage.blocks {
+            let bytes = |columns: usize| (columns >> kind.columns.ilog2()) * kind.bytes;
+            return kind.read(&self.arrays.codes.row(row)[bytes(first)..][..bytes(columns)], fields);
+        }
+        self.read_codes(row, first, columns, fields);
+        self.layout.spec.format.fields.iter().for_each(|field| self.read_field(field, row, block, fields));
+    }
+
+    fn factor(&self, row: usize) -> f32 {
+        let row = if self.layout.spec.factor == Factor::PerRow { self.stored_row(row) } else { 0 };
+        self.arrays.factor.map_or(1.0, |factor| factor.value(row, 0))
+    }
+
+    fn bias(&self, row: usize) -> f32 {
+        self.arrays.bias.map_or(0.0, |bias| bias.value(self.stored_row(row), 0))
+    }
+
+    fn column_order(&self) -> &[u16] {
+        &self.order
+    }
+}
