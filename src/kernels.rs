@@ -62,8 +62,11 @@ pub fn build_tuned(keys: &[Key], options: &Options, device: Option<&Device>) -> 
 
 pub fn tuned_schedules(options: &Options, device: Option<&Device>) -> Result<impl Fn(&Key) -> Schedule + Sync + use<>> {
     let hardware = Hardware::new(options, device.map(|device| device.info().name.as_str()))?;
-    let profile = Profile::load();
-    Ok(move |key: &Key| Schedule(profile.schedule(key, &hardware)))
+    let (profile, options) = (Profile::load(), options.clone());
+    Ok(move |key: &Key| {
+        let threads = profile.tuned_threads(&options, &key.problem, &hardware).unwrap_or(hardware.threads);
+        Schedule(profile.schedule(key, &Hardware { threads, ..hardware.clone() }))
+    })
 }
 
 /// Each kind of layer that the model has, once.

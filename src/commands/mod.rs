@@ -11,6 +11,7 @@ mod inspect;
 mod output;
 mod pack;
 mod run;
+mod tune;
 mod verify;
 
 #[derive(clap::Subcommand)]
@@ -32,6 +33,8 @@ pub enum Command {
     /// Measure the kernels, the cache and the machine
     #[command(subcommand)]
     Bench(bench::Benchmark),
+    /// Sweep the schedules of a model's kernels, and keep the winners in the profile
+    Tune(tune::Arguments),
     /// Print a shell's completion script
     Completions(completions::Arguments),
 }
@@ -47,6 +50,7 @@ impl Command {
             Self::Pack(arguments) => pack::run(arguments),
             Self::Doctor(arguments) => doctor::run(arguments),
             Self::Bench(benchmark) => benchmark.run(),
+            Self::Tune(arguments) => tune::run(arguments),
             Self::Completions(arguments) => completions::run(arguments),
         }
     }

@@ -79,11 +79,19 @@ impl Profile {
         let hardware = Hardware::new(options, None)?;
         let Some(setup) = self.cpu_setup(problem, &hardware) else { return Ok(()) };
         let usable = setup.isa.parse().is_ok_and(|tier: Tier| tier.check().is_ok() && offered(tier));
-        options.isa = options.isa.take().or(usable.then(|| setup.isa.clone()));
-        if options.cores.is_none() && (1..hardware.threads).contains(&setup.threads) {
-            options.threads.get_or_insert(setup.threads);
+        // The bits of float formats depend on the tier, and tuning must not change reproducible ones.
+        if usable && !options.reproducible {
+            options.isa.get_or_insert_with(|| setup.isa.clone());
         }
+        options.threads = options.threads.or(self.tuned_threads(options, problem, &hardware));
         Ok(())
+    }
+
+    /// The fastest number of threads, if it is less than the hardware's and the user has chosen none.
+    pub fn tuned_threads(&self, options: &Options, problem: &Problem, hardware: &Hardware) -> Option<usize> {
+        let threads = self.cpu_setup(problem, hardware)?.threads;
+        (options.threads.is_none() && options.cores.is_none() && (1..hardware.threads).contains(&threads))
+            .then_some(threads)
     }
 
     pub fn cpu_setup(&self, problem: &Problem, hardware: &Hardware) -> Option<&CpuSetup> {

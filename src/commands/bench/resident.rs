@@ -122,13 +122,22 @@ impl Steps<'_> {
 
     /// The µs that a step takes with the bundle's decode kernels.
     pub fn time(&self, bundle: &Bundle, problem: &Problem) -> Result<f64> {
+        let kernels = DecodeKernels::new(self.layer.stream.device(), bundle, problem, self.tokens)?;
+        // SAFETY: the buffers hold these steps, and they and the kernels outlive the call, which waits for the work.
+        self.time_with(REPLAYS, |stream, work| unsafe { kernels.enqueue(stream, work) })
+    }
+
+    /// The µs that a step takes as `enqueue` runs it.
+    pub fn time_with(
+        &self,
+        replays: usize,
+        enqueue: impl Fn(&Stream, &ExpertWork) -> ftgen_runtime::Result<()>,
+    ) -> Result<f64> {
         let (stream, count) = (&self.layer.stream, self.routes().len());
-        let kernels = DecodeKernels::new(stream.device(), bundle, problem, self.tokens)?;
-        let marks = (0..=WARM_UPS + REPLAYS).map(|_| stream.device().timed_event()).collect::<Result<Vec<_>, _>>()?;
-        // SAFETY: the buffers hold these steps, and they and the kernels outlive the wait below.
-        let graph =
-            stream.capture(|| (0..count).try_for_each(|i| unsafe { kernels.enqueue(stream, &self.work(i)) }))?;
-        // SAFETY: as above. Bytes of 0xFF are NaNs, which an output that was never written would keep.
+        let marks = (0..=WARM_UPS + replays).map(|_| stream.device().timed_event()).collect::<Result<Vec<_>, _>>()?;
+        let graph = stream.capture(|| (0..count).try_for_each(|i| enqueue(stream, &self.work(i))))?;
+        // Bytes of 0xFF are NaNs, which an output that was never written would keep.
+        // SAFETY: the buffers outlive the wait below.
         let poisoned = unsafe { stream.fill(self.y.ptr(), 0xff, self.y.bytes()) };
         // Nothing waits between replays, so the host stays ahead and launch latency stays out.
         // SAFETY: as above.
@@ -148,8 +157,13 @@ impl Steps<'_> {
 
     /// The first token's relative error, after [`Self::time`].
     pub fn error(&self, expected: &[f64]) -> Result<f64> {
-        let mut y = vec![bf16::ZERO; expected.len()];
+        Ok(Accuracy::of(&self.output()?[..expected.len()], expected, expected.len()).worst())
+    }
+
+    /// The first step's result, after it has been timed.
+    pub fn output(&self) -> Result<Vec<f32>> {
+        let mut y = vec![bf16::ZERO; self.tokens * self.layer.spec.hidden];
         self.y.read_into(0, &mut y)?;
-        Ok(Accuracy::of(&y.iter().map(|y| y.to_f32()).collect::<Vec<_>>(), expected, expected.len()).worst())
+        Ok(y.into_iter().map(bf16::to_f32).collect())
     }
 }
