@@ -14,7 +14,7 @@ pub fn knobs(key: &Key) -> Vec<Knob> {
 
         Family::GpuDecode => crate::gpu::decode::knobs(key),
 
-        Family::GpuPrefill => Vec::new(),
+        Family::GpuPrefill => crate::gpu::prefill::knobs(key),
 
         Family::GpuStep => Vec::new(),
     }
@@ -28,7 +28,7 @@ pub fn generate(key: &Key, schedule: &Schedule) -> Result<Generated> {
 
         Family::GpuDecode => crate::gpu::decode::generate(key, schedule),
 
-        Family::GpuPrefill => missing(),
+        Family::GpuPrefill => crate::gpu::prefill::generate(key, schedule),
 
         Family::GpuStep => missing(),
     }

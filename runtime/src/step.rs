@@ -1,8 +1,11 @@
 //! One step's inputs, on the host and on the GPU.
 
+use std::borrow::Cow;
 use std::ops::Range;
 
 use ftgen_formats::{LayerSpec, limits};
+use half::slice::HalfFloatSliceExt;
+use half::{bf16, f16};
 
 use crate::{Error, Result};
 
@@ -86,6 +89,28 @@ impl Dtype {
     pub const fn is_float(self) -> bool {
         !matches!(self, Self::I32 | Self::I64)
     }
+}
+
+/// In place where the bytes are aligned.
+fn elements<T: bytemuck::Pod>(bytes: &[u8]) -> Cow<'_, [T]> {
+    bytemuck::try_cast_slice(bytes).map_or_else(|_| bytemuck::pod_collect_to_vec(bytes).into(), Cow::Borrowed)
+}
+
+pub fn floats(bytes: &[u8], dtype: Dtype) -> Cow<'_, [f32]> {
+    match dtype {
+        Dtype::F16 => elements::<f16>(bytes).to_f32_vec().into(),
+        Dtype::Bf16 => elements::<bf16>(bytes).to_f32_vec().into(),
+        _ => elements(bytes),
+    }
+}
+
+/// Refuses a 64-bit id that narrowing would bring into range.
+pub fn ids(bytes: &[u8], dtype: Dtype, top_k: usize, experts: usize) -> Result<Cow<'_, [i32]>> {
+    if dtype == Dtype::I32 {
+        return Ok(elements(bytes));
+    }
+    let narrow = |(route, &id): (usize, &i64)| i32::try_from(id).map_err(|_| bad_id(id, route, top_k, experts));
+    elements(bytes).iter().enumerate().map(narrow).collect()
 }
 
 /// A contiguous array in GPU memory.

@@ -1,4 +1,5 @@
 //! The GPU families: one source for CUDA and HIP.
 
 pub mod decode;
+pub mod prefill;
 pub mod print;

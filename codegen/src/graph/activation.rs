@@ -7,21 +7,34 @@ use super::{Graph, IntOp, Op, Value};
 
 /// The program from `Input(0)`, the gate, and `Input(1)`, the up projection, to its result.
 pub fn activation(kind: Activation) -> (Graph, Value) {
+    activation_with(kind, &mut Graph::over_one_plus_exp)
+}
+
+/// The same, with the caller's way to compute `value / (1 + e^exponent)`.
+pub fn activation_with(
+    kind: Activation,
+    quotient: &mut dyn FnMut(&mut Graph, Value, Value) -> Value,
+) -> (Graph, Value) {
     let mut graph = Graph::default();
+    // value * sigmoid(alpha * value)
+    let mut swish = |graph: &mut Graph, value, alpha: f32| {
+        let exponent = graph.float_by(Mul, value, -alpha);
+        quotient(graph, value, exponent)
+    };
     let (gate, up) = (graph.push(Op::Input(0)), graph.push(Op::Input(1)));
     let (left, right) = match kind {
-        Activation::Silu => (graph.swish(gate, 1.0), up),
+        Activation::Silu => (swish(&mut graph, gate, 1.0), up),
         Activation::SiluClamped { limit } => {
             let gate = graph.float_by(Min, gate, limit);
-            (graph.swish(gate, 1.0), graph.clamp(up, limit))
+            (swish(&mut graph, gate, 1.0), graph.clamp(up, limit))
         }
         Activation::SiluClampedAfter { limit } => {
-            let gated = graph.swish(gate, 1.0);
+            let gated = swish(&mut graph, gate, 1.0);
             (graph.float_by(Min, gated, limit), graph.clamp(up, limit))
         }
         Activation::GptOss { alpha, limit } => {
             let (gate, up) = (graph.float_by(Min, gate, limit), graph.clamp(up, limit));
-            (graph.swish(gate, alpha), graph.float_by(Add, up, 1.0))
+            (swish(&mut graph, gate, alpha), graph.float_by(Add, up, 1.0))
         }
         Activation::GeluTanh => {
             // (1 + tanh z) / 2 is the sigmoid of 2z.
@@ -30,7 +43,7 @@ pub fn activation(kind: Activation) -> (Graph, Value) {
                 (graph.float(Mul, gate, gate), graph.real(0.044715 * slope), graph.real(slope));
             let factor = graph.fma(square, cubic, linear);
             let exponent = graph.float(Mul, gate, factor);
-            (graph.over_one_plus_exp(gate, exponent), up)
+            (quotient(&mut graph, gate, exponent), up)
         }
         Activation::Relu => (graph.float_by(Max, gate, 0.0), up),
         Activation::Relu2 => {
@@ -46,12 +59,6 @@ impl Graph {
     fn clamp(&mut self, value: Value, limit: f32) -> Value {
         let below = self.float_by(Min, value, limit);
         self.float_by(Max, below, -limit)
-    }
-
-    /// `value * sigmoid(alpha * value)`
-    fn swish(&mut self, value: Value, alpha: f32) -> Value {
-        let exponent = self.float_by(Mul, value, -alpha);
-        self.over_one_plus_exp(value, exponent)
     }
 
     fn over_one_plus_exp(&mut self, value: Value, exponent: Value) -> Value {

@@ -8,7 +8,7 @@ mod decode;
 
 use std::collections::HashMap;
 
-pub use activation::activation;
+pub use activation::{activation, activation_with};
 pub use decode::{BlockReader, Decoder, Operand, Reader};
 use ftgen_formats::Line;
 

@@ -5,3 +5,4 @@ pub mod decode;
 pub mod driver;
 #[cfg(any(feature = "cuda", feature = "hip"))]
 mod libraries;
+pub mod prefill;

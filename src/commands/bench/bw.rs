@@ -86,7 +86,7 @@ struct Kernels {
     threads: usize,
 }
 
-fn up_to(limit: u64) -> RangedU64ValueParser<usize> {
+pub fn up_to(limit: u64) -> RangedU64ValueParser<usize> {
     (1..=limit).into()
 }
 

@@ -6,6 +6,7 @@ mod ceiling;
 mod layer;
 pub mod measure;
 pub mod plot;
+pub mod prefill;
 pub mod replay;
 pub mod resident;
 pub mod table;
@@ -23,6 +24,8 @@ use super::output::print_json;
 pub enum Benchmark {
     /// The CPU kernels against the memory's ceiling and the link, and the verdict for `--backend auto`
     Bw(bw::Arguments),
+    /// Grouped GEMM strategies, whole layers on long batches, and streaming
+    Prefill(prefill::Arguments),
     /// The GPU's decode kernels on one resident layer
     Layer(layer::Arguments),
 }
@@ -31,6 +34,7 @@ impl Benchmark {
     pub fn run(self) -> Result<()> {
         match self {
             Self::Bw(arguments) => bw::run(arguments),
+            Self::Prefill(arguments) => prefill::run(arguments),
             Self::Layer(arguments) => layer::run(arguments),
         }
     }

@@ -1,0 +1,273 @@
+//! Launches the grouped products that serve long batches. `docs/prefill.md` describes them.
+
+mod plan;
+mod split;
+mod stream;
+
+pub use plan::{PassPlan, PrefillArguments, PrefillPlan, ROW_THREADS, Route, Strategy, Tile};
+pub use stream::{CpuLayer, Streamed, StreamedLayer, Streamer};
+
+use super::driver::{Buffer, Device, DevicePtr, Function, Launch, Stream};
+use crate::bundle::{Family, Problem};
+use crate::step::ExpertWork;
+use crate::{Bundle, Error, Result};
+
+/// Kernels index the workspace with 32 bits. As a route takes over 128 bytes, this also bounds a chunk's routes.
+pub const MOST_WORKSPACE_BYTES: usize = 2 << 30;
+const ALIGNMENT: usize = 256;
+/// Each sorting block counts every route, so more of them only share the placing.
+const MOST_SORT_BLOCKS: u32 = 32;
+
+/// Device memory that a call may overwrite, aligned to 256 bytes.
+#[derive(Clone, Copy, Debug)]
+pub struct Workspace {
+    pub address: DevicePtr,
+    pub bytes: usize,
+}
+
+impl From<&Buffer> for Workspace {
+    fn from(buffer: &Buffer) -> Self {
+        Self { address: buffer.ptr(), bytes: buffer.bytes() }
+    }
+}
+
+/// What streaming adds to a plain call; see the same members of [`PrefillArguments`].
+#[derive(Clone, Copy, Default)]
+struct Wave {
+    addresses: DevicePtr,
+    carried: DevicePtr,
+    host_sums: DevicePtr,
+    host_rows: DevicePtr,
+}
+
+struct Pass {
+    plan: PassPlan,
+    stage: Function,
+    gemm: Function,
+    /// As many blocks as the card holds at once.
+    shape: Launch,
+}
+
+/// One problem's prefill kernels on one card. They keep no state between calls.
+pub struct PrefillKernels {
+    pub strategy: Strategy,
+    problem: Problem,
+    tile_routes: usize,
+    sort_threads: u32,
+    sort: Function,
+    passes: Vec<Pass>,
+    combine: Function,
+}
+
+impl PrefillKernels {
+    pub fn new(device: &Device, bundle: &Bundle, problem: &Problem) -> Result<Self> {
+        let (module, plan) = device.load::<PrefillPlan>(bundle, Family::GpuPrefill, problem)?;
+        let load = |pass: &PassPlan| {
+            let [stage, gemm] = ["stage", "gemm"].map(|kind| module.function(&format!("{kind}_{}", pass.name)));
+            let (stage, gemm) = (stage?, gemm?);
+            let blocks = device.info().multiprocessors * gemm.occupancy(plan.gemm_threads, pass.shared_bytes)?.max(1);
+            let shape = Launch::new(blocks, plan.gemm_threads).shared(pass.shared_bytes).dependent(true);
+            Ok(Pass { plan: pass.clone(), stage, gemm, shape })
+        };
+        if plan.passes.len() < 2 || plan.tile_routes == 0 || plan.sort_threads == 0 {
+            return Err(Error::Bundle("the prefill kernels' plan is damaged; build the bundle again".into()));
+        }
+        Ok(Self {
+            strategy: plan.strategy,
+            problem: problem.clone(),
+            tile_routes: plan.tile_routes,
+            sort_threads: plan.sort_threads,
+            sort: module.function("sort")?,
+            passes: plan.passes.iter().map(load).collect::<Result<_>>()?,
+            combine: module.function("combine")?,
+        })
+    }
+
+    /// The workspace in which this many tokens run as one chunk.
+    pub fn workspace_bytes(&self, tokens: usize, top_k: usize) -> usize {
+        self.regions(tokens, top_k).iter().sum()
+    }
+
+    /// Runs the layer, in as many equal chunks of tokens as the workspace needs. It neither waits nor allocates.
+    ///
+    /// # Safety
+    ///
+    /// The work's addresses and the workspace stay valid, and the workspace unused by others, until the stream is done.
+    pub unsafe fn enqueue(&self, stream: &Stream, work: &ExpertWork, workspace: Workspace) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.enqueue_wave(stream, work, workspace, Wave::default()) }
+    }
+
+    /// Sorts the routes and stages `x`, which here is `[tokens, intermediate]`, for [`Self::enqueue_down`].
+    ///
+    /// # Safety
+    ///
+    /// As for [`Self::enqueue`].
+    pub unsafe fn prepare_down(&self, stream: &Stream, work: &ExpertWork, workspace: Workspace) -> Result<()> {
+        let arguments = self.arguments(work, workspace)?;
+        // SAFETY: the caller's promise.
+        unsafe {
+            self.launch_sort(stream, &arguments)?;
+            self.launch_stage(stream, self.down(), &arguments)
+        }
+    }
+
+    /// The down product alone: a plain grouped GEMM. Returns where it leaves each route's weighted row, which is bf16,
+    /// or f32 at `precise`.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Self::enqueue`]; [`Self::prepare_down`] has run with the same arguments and strategy.
+    pub unsafe fn enqueue_down(&self, stream: &Stream, work: &ExpertWork, workspace: Workspace) -> Result<DevicePtr> {
+        let arguments = self.arguments(work, workspace)?;
+        // SAFETY: the caller's promise.
+        unsafe { self.launch_gemm(stream, self.down(), &arguments) }.map(|()| arguments.rows)
+    }
+
+    fn down(&self) -> &Pass {
+        &self.passes[self.passes.len() - 1]
+    }
+
+    /// The sizes of `routes`, `tiles`, `segments`, `staged`, `gate`, `hidden` and `rows`.
+    fn regions(&self, tokens: usize, top_k: usize) -> [usize; 7] {
+        let (layer, routes) = (&self.problem.layer, tokens * top_k);
+        let (element, padded) = (2 * self.problem.precision.planes(), self.down().plan.padded_columns);
+        let padding_tiles = (self.strategy.threshold() as usize).div_ceil(self.tile_routes);
+        let tiles = routes / self.tile_routes + layer.experts * (1 + padding_tiles);
+        let input = |Pass { plan, .. }: &Pass| plan.padded_columns * if plan.gathers { tokens } else { routes };
+        let reading_x = &self.passes[..self.passes.len() - 1];
+        [
+            routes * size_of::<Route>(),
+            tiles * size_of::<Tile>(),
+            4 * (2 * layer.experts + 2),
+            element * reading_x.iter().map(input).max().unwrap_or(0),
+            4 * routes * padded * (reading_x.len() - 1),
+            element * routes * padded,
+            element * routes * layer.hidden,
+        ]
+        .map(|bytes| bytes.next_multiple_of(ALIGNMENT))
+    }
+
+    /// The most tokens, up to `tokens`, that fit the workspace; at least one.
+    fn chunk_tokens(&self, tokens: usize, top_k: usize, bytes: usize) -> usize {
+        let fits = |tokens| self.workspace_bytes(tokens, top_k) <= bytes.min(MOST_WORKSPACE_BYTES);
+        let (mut fitting, mut beyond) = (1, tokens + 1);
+        while beyond - fitting > 1 {
+            let middle = fitting.midpoint(beyond);
+            *if fits(middle) { &mut fitting } else { &mut beyond } = middle;
+        }
+        fitting
+    }
+
+    fn arguments(&self, work: &ExpertWork, workspace: Workspace) -> Result<PrefillArguments> {
+        let step = &work.step;
+        let (needed, bytes) =
+            (self.workspace_bytes(step.tokens, step.top_k), workspace.bytes.min(MOST_WORKSPACE_BYTES));
+        if needed > bytes {
+            let tokens = step.tokens;
+            return Err(Error::Memory(format!(
+                "the prefill workspace has {bytes} bytes; {tokens} tokens need {needed}"
+            )));
+        }
+        if work.per_route || work.present.len() > self.problem.layer.experts {
+            return Err(Error::Input("the prefill kernels take one layer's experts and give whole tokens".into()));
+        }
+        let mut next = workspace.address;
+        let [routes, tiles, segments, staged, gate, hidden, rows] =
+            self.regions(step.tokens, step.top_k).map(|bytes| {
+                next += bytes as u64;
+                next - bytes as u64
+            });
+        Ok(PrefillArguments {
+            x: step.x.address,
+            ids: step.ids.address,
+            weights: step.weights.address,
+            y: step.y.address,
+            fault: work.fault,
+            records: work.records,
+            routes,
+            tiles,
+            segments,
+            staged,
+            gate,
+            hidden,
+            rows,
+            top_k_inverse: (1u64 << 32).div_ceil(step.top_k.max(1) as u64),
+            tokens: step.tokens as u32,
+            top_k: step.top_k as u32,
+            x_type: step.x.dtype as u32,
+            id_type: step.ids.dtype as u32,
+            weight_type: step.weights.dtype as u32,
+            y_type: step.y.dtype as u32,
+            first_id: work.present.start as u32,
+            experts: work.present.len() as u32,
+            id_limit: work.id_limit as u32,
+            threshold: self.strategy.threshold(),
+            ..PrefillArguments::default()
+        })
+    }
+
+    unsafe fn enqueue_wave(&self, stream: &Stream, work: &ExpertWork, workspace: Workspace, wave: Wave) -> Result<()> {
+        let (step, hidden) = (&work.step, self.problem.layer.hidden);
+        step.check()?;
+        let chunks = step.tokens.div_ceil(self.chunk_tokens(step.tokens, step.top_k, workspace.bytes));
+        for chunk in 0..chunks {
+            let tokens = step.tokens * chunk / chunks..step.tokens * (chunk + 1) / chunks;
+            let from_chunk =
+                |array: DevicePtr, row: usize| if array == 0 { 0 } else { array + (tokens.start * row) as u64 };
+            let arguments = PrefillArguments {
+                addresses: wave.addresses,
+                carried: from_chunk(wave.carried, 4 * hidden),
+                host_sums: wave.host_sums,
+                host_rows: from_chunk(wave.host_rows, 4),
+                ..self.arguments(&ExpertWork { step: step.chunk(tokens.clone(), hidden), ..work.clone() }, workspace)?
+            };
+            // SAFETY: the caller's promise; `arguments` checked that the chunk fits.
+            unsafe {
+                if step.top_k > 0 {
+                    self.launch_sort(stream, &arguments)?;
+                    for pass in &self.passes[..self.passes.len() - 1] {
+                        self.launch_stage(stream, pass, &arguments)?;
+                        self.launch_gemm(stream, pass, &arguments)?;
+                    }
+                    self.launch_gemm(stream, self.down(), &arguments)?;
+                }
+                stream.launch(&self.combine, over_rows(tokens.len(), hidden), &arguments)?;
+            }
+        }
+        Ok(())
+    }
+
+    unsafe fn launch_sort(&self, stream: &Stream, arguments: &PrefillArguments) -> Result<()> {
+        let blocks = (arguments.tokens * arguments.top_k).div_ceil(self.sort_threads).clamp(1, MOST_SORT_BLOCKS);
+        // SAFETY: the caller's promise.
+        Ok(unsafe { stream.launch(&self.sort, Launch::new(blocks, self.sort_threads).dependent(true), arguments) }?)
+    }
+
+    unsafe fn launch_stage(&self, stream: &Stream, pass: &Pass, arguments: &PrefillArguments) -> Result<()> {
+        let rows = arguments.tokens * if pass.plan.gathers { 1 } else { arguments.top_k };
+        // SAFETY: the caller's promise.
+        Ok(unsafe { stream.launch(&pass.stage, over_rows(rows as usize, pass.plan.padded_columns), arguments) }?)
+    }
+
+    unsafe fn launch_gemm(&self, stream: &Stream, pass: &Pass, arguments: &PrefillArguments) -> Result<()> {
+        let all = self.problem.layer.experts as u32;
+        // The tile list has a segment for each expert's padded part, then one for each expert's other rows.
+        let (first, launches, segments) = match self.strategy {
+            Strategy::PerExpert => (all, arguments.experts, 1),
+            Strategy::PadAndClip(_) => (0, 2, all),
+            Strategy::Ragged => (all, 1, all),
+        };
+        for first_segment in (0..launches).map(|launch| first + launch * segments) {
+            let arguments = PrefillArguments { first_segment, end_segment: first_segment + segments, ..*arguments };
+            // SAFETY: the caller's promise.
+            unsafe { stream.launch(&pass.gemm, pass.shape, &arguments) }?;
+        }
+        Ok(())
+    }
+}
+
+/// A thread for each eight columns.
+fn over_rows(rows: usize, columns: usize) -> Launch {
+    Launch::new(((rows * columns / 8) as u32).div_ceil(ROW_THREADS), ROW_THREADS).dependent(true)
+}
