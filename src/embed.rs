@@ -1,9 +1,8 @@
 //! What the C and Python interfaces and `ftgen run` share: options as JSON, and host arrays of any element type.
 
-use std::borrow::Cow;
 use std::path::PathBuf;
 
-use ftgen_runtime::step::bad_id;
+pub use ftgen_runtime::step::{floats, ids};
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 use serde_json::{Map, Value};
@@ -68,26 +67,4 @@ pub unsafe fn forward_host(experts: &mut Experts, layer: usize, step: &DeviceSte
         _ => bytemuck::cast_slice_mut::<_, bf16>(y).convert_from_f32_slice(&wide),
     }
     Ok(())
-}
-
-/// In place where the bytes are aligned.
-fn elements<T: bytemuck::Pod>(bytes: &[u8]) -> Cow<'_, [T]> {
-    bytemuck::try_cast_slice(bytes).map_or_else(|_| bytemuck::pod_collect_to_vec(bytes).into(), Cow::Borrowed)
-}
-
-pub fn floats(bytes: &[u8], dtype: Dtype) -> Cow<'_, [f32]> {
-    match dtype {
-        Dtype::F16 => elements::<f16>(bytes).to_f32_vec().into(),
-        Dtype::Bf16 => elements::<bf16>(bytes).to_f32_vec().into(),
-        _ => elements(bytes),
-    }
-}
-
-/// Refuses a 64-bit id that narrowing would bring into range.
-pub fn ids(bytes: &[u8], dtype: Dtype, top_k: usize, experts: usize) -> Result<Cow<'_, [i32]>> {
-    if dtype == Dtype::I32 {
-        return Ok(elements(bytes));
-    }
-    let narrow = |(route, &id): (usize, &i64)| i32::try_from(id).map_err(|_| bad_id(id, route, top_k, experts));
-    elements(bytes).iter().enumerate().map(narrow).collect()
 }
