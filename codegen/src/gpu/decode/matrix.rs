@@ -1,6 +1,6 @@
 //! What the kernels know of one matrix: its constants, and the programs that decode a granule.
 
-use ftgen_formats::{BLOCK, Codes, Factor, Float, GRANULE, MatrixLayout, Role, TILE_ROWS};
+use ftgen_formats::{BLOCK, Codes, Factor, Flags, Float, GRANULE, Grid, MatrixLayout, Role, TILE_ROWS};
 use serde::Serialize;
 
 use crate::gpu::print;
@@ -107,8 +107,10 @@ fn smallest(table: [i8; 16]) -> i32 {
 }
 
 impl Table {
-    fn new(table: [i8; 16]) -> Self {
-        let raised = table.map(|entry| (i32::from(entry) - smallest(table)) as u8);
+    /// Each half of the table is cut to `half` entries.
+    fn new(table: [i8; 16], half: usize) -> Self {
+        let kept = table[..half].iter().chain(&table[8..][..half]);
+        let raised: Vec<_> = kept.map(|&entry| (i32::from(entry) - smallest(table)) as u8).collect();
         let words = raised.as_chunks().0.iter().map(|&bytes| format!("{:#010x}", u32::from_le_bytes(bytes))).collect();
         Self { words, narrow: raised.iter().all(|&entry| entry < 128) }
     }
@@ -129,8 +131,11 @@ impl Matrix {
         let shared_value = |index| SharedValue { word: block.header_lines.len() + index, offset: 4 * index };
         let shared_values: Vec<_> = (0..shared.sum()).map(shared_value).collect();
         let (table, grid) = match format.codes {
-            Codes::Table(table) => (Some(table), Vec::new()),
-            Codes::Codebook(grid) => (Some(grid.table()), (0..1 << grid.index_bits()).map(|i| grid.entry(i)).collect()),
+            Codes::Table(table) => (Some(Table::new(table, 8)), Vec::new()),
+            Codes::Codebook(grid) => (
+                Some(Table::new(grid.table(), 1 << flag_bit(grid))),
+                (0..1 << grid.index_bits()).map(|i| grid.entry(i)).collect(),
+            ),
             _ => (None, Vec::new()),
         };
 
@@ -180,7 +185,7 @@ impl Matrix {
             constants,
             header_lines: block.header_lines.iter().map(|l| HeaderLine { offset: l.offset, bytes: l.bytes }).collect(),
             shared_values,
-            table: table.map(Table::new),
+            table,
             grid: grid.chunks(8).map(|entries| hex_line(entries).join(", ")).collect(),
             programs: [Program::new(codes, layout, decode_codes), Program::new(fields, layout, decode_fields)],
             column_bytes: GRANULES * 4 * (products.words + terms) + 16,
@@ -189,8 +194,19 @@ impl Matrix {
     }
 }
 
-/// Values, each with the statement that uses it.
-type Results = Vec<(Value, String)>;
+/// The statements that end a function, and the values that they use.
+#[derive(Default)]
+struct Results {
+    values: Vec<Value>,
+    uses: Vec<String>,
+}
+
+impl Results {
+    fn name(&mut self, value: Value) -> String {
+        self.values.push(value);
+        print::word(value)
+    }
+}
 
 impl Program {
     fn new(signature: &'static str, layout: &MatrixLayout, build: fn(&mut Decoder) -> Results) -> Self {
@@ -207,8 +223,7 @@ impl Program {
                 Op::Shared(offset) => format!("header[{}]", block.header_lines.len() + offset / 4),
                 _ => unreachable!("decoding reads nothing but its block"),
             };
-            let (values, uses): (Vec<_>, Vec<_>) = results.into_iter().unzip();
-            let lines = [print::statements(&graph, &values, &leaf), uses].concat();
+            let lines = [print::statements(&graph, &results.values, &leaf), results.uses].concat();
             match cases.iter_mut().find(|case| case.lines == lines) {
                 Some(case) => case.granules.push(granule),
                 None => cases.push(Case { granules: vec![granule], lines }),
@@ -219,12 +234,15 @@ impl Program {
 }
 
 fn decode_codes(decoder: &mut Decoder) -> Results {
+    if let Codes::Codebook(grid) = decoder.format.codes {
+        return decode_codebook(decoder, grid);
+    }
     let operand = decoder.operand();
     let graph = &mut *decoder.graph;
     let words = match operand {
         Operand::Nibbles { words, .. } => {
-            let look_up = |(index, word)| (word, format!("look_up({}, operands + {});", print::word(word), 2 * index));
-            return words.into_iter().enumerate().map(look_up).collect();
+            let look_up = |(index, &word)| format!("look_up({}, operands + {});", print::word(word), 2 * index);
+            return Results { uses: words.iter().enumerate().map(look_up).collect(), values: words };
         }
         Operand::Quads { words, integer } => {
             words.into_iter().map(|quad| graph.int_by(IntOp::Shl, quad, integer.step.ilog2())).collect()
@@ -235,8 +253,34 @@ fn decode_codes(decoder: &mut Decoder) -> Results {
         }
         Operand::Floats { words, .. } => words,
     };
-    let assign = |(index, word)| (word, format!("operands[{index}] = {};", print::word(word)));
-    words.into_iter().enumerate().map(assign).collect()
+    let assign = |(index, &word)| format!("operands[{index}] = {};", print::word(word));
+    Results { uses: words.iter().enumerate().map(assign).collect(), values: words }
+}
+
+/// These formats are bound by the integer unit, so the look-up of an index's low byte is left to `grid_entry`.
+fn decode_codebook(decoder: &mut Decoder, grid: Grid) -> Results {
+    let (flags, flag_bit, runs) = (decoder.flag_word(grid.flags()), flag_bit(grid), 8 / grid.width());
+    let mut results = Results::default();
+    for octet in 0..GRANULE / 8 {
+        // One flag for all has the same bits at every shift.
+        let first_bit = if grid.flags() == Flags::PerGranule { flag_bit } else { octet };
+        let mut codes = results.name(decoder.graph.moved(flags, first_bit, flag_bit, 0x1111_1111 << flag_bit));
+        for run in octet * runs..(octet + 1) * runs {
+            let high = decoder.layout.header(Role::IndexHigh).map_or("0".into(), |header| {
+                let (word, at) = decoder.reader.field_bits(decoder.graph, header, run);
+                results.name(decoder.graph.moved(word, at, 10, ((1 << grid.index_bits()) - 256) << 2))
+            });
+            let shift = if run % runs == 0 { "" } else { " * 16" };
+            codes += &format!(" + grid_entry(grid, codes[{}], {}, {high}){shift}", run / 4, run % 4);
+        }
+        results.uses.push(format!("look_up({codes}, operands + {});", 2 * octet));
+    }
+    results
+}
+
+/// The bit of a 4-bit code that holds the flag. With four magnitudes or fewer, three bits do: half the work to look up.
+fn flag_bit(grid: Grid) -> usize {
+    if (0..1 << grid.index_bits()).all(|index| grid.entry(index) & 0x4444_4444 == 0) { 2 } else { 3 }
 }
 
 /// Two f16 from the 8-bit floats at `first_bit` of a word's halves. An E4M3 comes out 2^8 times too small.
@@ -259,5 +303,6 @@ fn decode_fields(decoder: &mut Decoder) -> Results {
         let value = decoder.field(role, group).unwrap_or_else(|| decoder.graph.real(absent));
         (value, format!("fields.{name} = {};", print::float(value)))
     };
-    wanted.into_iter().map(assign).collect()
+    let (values, uses) = wanted.into_iter().map(assign).unzip();
+    Results { values, uses }
 }
