@@ -2,6 +2,7 @@
 
 mod driver;
 mod hip;
+mod machine_code;
 mod prelude;
 
 use ftgen_runtime::gpu::driver::Target;
