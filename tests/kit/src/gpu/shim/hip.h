@@ -29,6 +29,11 @@ static unsigned long long __builtin_amdgcn_ballot_w64(bool vote) {
 #define __builtin_amdgcn_udot4(a, b, c, clamp) emulated::dot4(false, a, false, b, c)
 #define __builtin_amdgcn_sdot4(a, b, c, clamp) emulated::dot4(true, a, true, b, c)
 #define __builtin_amdgcn_sudot4(a_signed, a, b_signed, b, c, clamp) emulated::dot4(a_signed, a, b_signed, b, c)
+#define __builtin_amdgcn_fdot2(a, b, c, clamp) (float(a[0]) * float(b[0]) + float(a[1]) * float(b[1]) + c)
+#define __builtin_amdgcn_fdot2_f32_bf16(a, b, c, clamp) (emulated::widen(a[0]) * emulated::widen(b[0]) + emulated::widen(a[1]) * emulated::widen(b[1]) + c)
+namespace emulated {
+static inline float widen(unsigned bf16) { return __builtin_bit_cast(float, bf16 << 16); }
+}
 using emulated::round_to_int;
 
 // Selectors 0 to 7 name a byte, 8 to 11 the sign of an odd byte, 12 is zero, and the rest are 0xff.
@@ -60,9 +65,7 @@ static Sums matrix_product(Group<LANES>* groups, Operand a, Operand b, Sums sums
     constexpr int TERMS = 16 / SHARING;
     static_assert(sizeof(Operand) == 2 * TERMS && sizeof(Sums) == 1024 / LANES, "the instruction's registers");
     struct Operands { float a[TERMS], b[TERMS]; } mine;
-    for (int k = 0; k < TERMS; k++) {
-        mine.a[k] = __builtin_bit_cast(float, unsigned(a[k]) << 16), mine.b[k] = __builtin_bit_cast(float, unsigned(b[k]) << 16);
-    }
+    for (int k = 0; k < TERMS; k++) mine.a[k] = widen(a[k]), mine.b[k] = widen(b[k]);
     const Exchanged<Operands> all = exchange(groups, mine);
     const unsigned lane = threadIdx.x % LANES;
     if (all.present != ~0ull >> (64 - LANES)) __builtin_trap();
