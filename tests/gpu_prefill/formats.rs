@@ -28,7 +28,7 @@ on_cards! {
 }
 
 on_cards! {
-    [emulated = "sm_90"]
+    [hip_wave64 = "gfx942"]
     fn every_feature_is_accurate(card: &Card) {
         check(card, &every_feature(), Precision::Fast, "");
     }
@@ -47,10 +47,14 @@ on_cards! {
 
 #[test]
 fn cards_with_little_shared_memory_are_accurate() {
-    for (architecture, formats) in
-        [("sm_75", ["f32", "f32", "q8_0"]), ("gfx942", ["q4_k"; 3]), ("gfx1100", ["mxfp8", "mxfp8", "f16"])]
-    {
-        check(&Card::emulated(architecture), &[mixed(formats)], Precision::Fast, "");
+    for (architecture, formats) in [
+        ("sm_75", ["f32", "f32", "q8_0"]),
+        ("gfx942", ["q4_k"; 3]),
+        ("gfx1030", ["q4_0"; 3]),
+        ("gfx1100", ["mxfp8", "mxfp8", "f16"]),
+        ("gfx1201", ["nvfp4"; 3]),
+    ] {
+        check(&Card::emulated(architecture), &[mixed(formats)], Precision::Fast, "height=32");
     }
 }
 

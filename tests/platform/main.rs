@@ -1,6 +1,8 @@
 //! The GPU drivers, compilers and preludes.
 
+mod compilers;
 mod driver;
+mod emulator;
 mod hip;
 mod machine_code;
 mod prelude;
