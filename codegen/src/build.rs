@@ -16,7 +16,7 @@ pub fn knobs(key: &Key) -> Vec<Knob> {
 
         Family::GpuPrefill => crate::gpu::prefill::knobs(key),
 
-        Family::GpuStep => Vec::new(),
+        Family::GpuStep => crate::gpu::step::knobs(key),
     }
 }
 
@@ -30,7 +30,7 @@ pub fn generate(key: &Key, schedule: &Schedule) -> Result<Generated> {
 
         Family::GpuPrefill => crate::gpu::prefill::generate(key, schedule),
 
-        Family::GpuStep => missing(),
+        Family::GpuStep => crate::gpu::step::generate(key, schedule),
     }
 }
 

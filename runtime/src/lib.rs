@@ -39,6 +39,6 @@ pub use experts::Experts;
 pub use ftgen_checkpoint::{MemoryTensor, ModelOptions};
 pub use load::Progress;
 pub use model::{Layer, Model};
-pub use options::{Backend, Options, Precision};
+pub use options::{Backend, Options, Policy, Pools, Precision, Wait};
 pub use report::Report;
 pub use step::{DeviceArray, DeviceStep, Dtype, HostStep};

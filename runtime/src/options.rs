@@ -1,6 +1,7 @@
 //! How a model is to be run.
 
 use std::ops::Range;
+use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
@@ -74,6 +75,41 @@ named_enum! {
     }
 }
 
+named_enum! {
+    /// Which expert a full GPU cache gives up.
+    Policy, "cache policy" {
+        /// The one used least, counting recent steps most.
+        #[default]
+        Decayed = "decayed",
+        /// The one used longest ago.
+        Lru = "lru",
+    }
+}
+
+named_enum! {
+    /// Which layers share GPU slots.
+    Pools, "kind of pools" {
+        /// Those whose experts have the same formats and sizes.
+        #[default]
+        PerLayout = "layout",
+        /// None.
+        PerLayer = "layer",
+    }
+}
+
+named_enum! {
+    /// How the GPU waits for the CPU. A way that fails its trial at start-up yields to the next.
+    Wait, "way to wait" {
+        /// A stream memory operation, which keeps no kernel running.
+        #[default]
+        Stream = "stream",
+        /// A kernel polls.
+        Spin = "spin",
+        /// The caller's thread blocks, so steps cannot be captured.
+        Host = "host",
+    }
+}
+
 impl Precision {
     /// The bound, for a whole batch and for its median token.
     pub const fn tolerance(self) -> f64 {
@@ -131,6 +167,18 @@ pub struct Options {
     pub cache_bytes: Option<usize>,
     /// The largest batch that takes the decode path on the GPU.
     pub max_decode_tokens: usize,
+    /// The GPU cache's policy.
+    pub policy: Policy,
+    /// The GPU cache's pools.
+    pub pools: Pools,
+    /// A recorded expert-use profile, which sizes the pools and fills them at start-up.
+    pub usage: Option<PathBuf>,
+    /// The share of a hybrid step's misses that is fetched, from 0 to 1. By default it tunes itself.
+    pub fetch_fraction: Option<f32>,
+    /// How the GPU waits for the CPU.
+    pub wait: Wait,
+    /// The longest that the GPU waits for the CPU, in milliseconds.
+    pub deadline_ms: u64,
 }
 
 impl Default for Options {
@@ -151,6 +199,12 @@ impl Default for Options {
             slots: None,
             cache_bytes: None,
             max_decode_tokens: 64,
+            policy: Policy::Decayed,
+            pools: Pools::PerLayout,
+            usage: None,
+            fetch_fraction: None,
+            wait: Wait::Stream,
+            deadline_ms: 10_000,
         }
     }
 }

@@ -3,3 +3,4 @@
 pub mod decode;
 pub mod prefill;
 pub mod print;
+pub mod step;

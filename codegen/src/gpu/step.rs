@@ -1,0 +1,43 @@
+//! Generates ensure, fetch, publish and combine. Of the problem, they need only a bound on the experts.
+
+use std::collections::BTreeMap;
+
+use ftgen_runtime::gpu::driver::Target;
+use ftgen_runtime::gpu::step::abi::{self, StepPlan};
+use serde_json::json;
+
+use crate::{Error, Generated, Key, Knob, Result, Schedule, render};
+
+pub fn knobs(_: &Key) -> Vec<Knob> {
+    vec![
+        Knob::new("ensure_threads", abi::MOST_THREADS.into(), [256, 512, 1024]),
+        // PCIe 5 fills up with 128 KiB in flight; these give twice that.
+        Knob::new("fetch_blocks", 32, [8, 16, 32, 64]),
+        Knob::new("fetch_threads", 256, [128, 256, 512]),
+        Knob::new("fetch_depth", 2, [1, 2, 4]),
+    ]
+}
+
+pub fn generate(key: &Key, schedule: &Schedule) -> Result<Generated> {
+    let knobs = knobs(key);
+    let value = |name, least: u32, most: u32| {
+        let usable = |value: &u32| value.is_power_of_two() && (least..=most).contains(value);
+        let value = u32::try_from(schedule.value(&knobs, name)).ok().filter(usable);
+        value.ok_or_else(|| Error::Input(format!("{name} must be a power of two from {least} to {most}")))
+    };
+    let plan = StepPlan {
+        most_experts: key.problem.layer.experts.next_multiple_of(512),
+        ensure_threads: value("ensure_threads", 64, abi::MOST_THREADS)?,
+        fetch_blocks: value("fetch_blocks", 1, 1024)?,
+        fetch_threads: value("fetch_threads", 32, abi::MOST_THREADS)?,
+    };
+    let mut constants = BTreeMap::from_iter(abi::CONSTANTS.iter().copied());
+    constants.extend([
+        ("MOST_EXPERTS", plan.most_experts as u32),
+        ("FETCH_THREADS", plan.fetch_threads),
+        ("FETCH_DEPTH", value("fetch_depth", 1, 8)?),
+    ]);
+    let constants: Vec<_> = constants.into_iter().map(|(name, value)| format!("{name} = {value}u")).collect();
+    let context = json!({"target": Target::parse(&key.target)?, "constants": constants, "structs": abi::definitions()});
+    Ok(Generated::new(render("gpu/step/unit.cu.tera", &context)?, &plan))
+}

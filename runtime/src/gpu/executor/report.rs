@@ -1,0 +1,73 @@
+//! What a GPU executor is doing, and what it had to fall back on.
+
+use serde::Serialize;
+
+use super::cached::Helper;
+use super::{GpuExecutor, Weights};
+use crate::gpu::step::abi::Stats;
+use crate::{Backend, Result, Wait};
+
+/// The GPU's part of a report. Counts cover the steps that the GPU has finished.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct GpuReport {
+    /// The card's name.
+    pub device: String,
+    /// `gpu`, `offload` or `hybrid`.
+    pub backend: Backend,
+    /// The experts that each pool holds; on the `gpu` backend, each layer.
+    pub slots: Vec<usize>,
+    /// Device memory that holds experts.
+    pub cache_bytes: usize,
+    /// Host memory that is pinned for fetching.
+    pub pinned_bytes: usize,
+    /// The share of the routed experts that were resident.
+    pub hit_rate: Option<f64>,
+    /// The split: the share of the misses that were fetched. The CPU computed the others.
+    pub fetch_share: Option<f64>,
+    /// The cache's counters.
+    pub total: Stats,
+    /// The same for each layer.
+    pub layers: Vec<Stats>,
+    /// How the GPU waits for the CPU, if it does.
+    pub wait: Option<Wait>,
+    /// Whether steps may be captured in a graph.
+    pub capturable: bool,
+    /// Each fallback, with its reason.
+    pub fallbacks: Vec<String>,
+}
+
+impl GpuExecutor {
+    pub fn report(&self) -> Result<GpuReport> {
+        let mut fallbacks = self.proved.fallbacks.clone();
+        let (slots, cache_bytes, pinned_bytes, stats) = match &self.weights {
+            Weights::Resident(buffers) => {
+                let slots = self.layers.iter().map(|layer| layer.records.owned.len()).collect();
+                (slots, buffers.iter().map(|buffer| buffer.bytes()).sum(), 0, vec![Stats::default()])
+            }
+            Weights::Cached(cached) => {
+                let pools = || cached.cache.pools.iter();
+                let pinned: usize = cached.pinned.iter().flatten().map(|layer| layer.records.bytes().len()).sum();
+                let staging = if let Helper::Staging(staging) = &cached.helper { staging.buffer.bytes() } else { 0 };
+                fallbacks.extend(cached.pin_note.iter().chain(&cached.size_note).cloned());
+                fallbacks.extend(cached.check().err().map(|error| error.to_string()));
+                let bytes = pools().map(|pool| pool.records.bytes()).sum();
+                (pools().map(|pool| pool.slots).collect(), bytes, pinned + staging, cached.cache.stats.read()?)
+            }
+        };
+        Ok(GpuReport {
+            device: self.device().info().name.clone(),
+            backend: self.backend,
+            slots,
+            cache_bytes,
+            pinned_bytes,
+            hit_rate: stats[0].hit_rate(),
+            fetch_share: stats[0].fetch_share(),
+            total: stats[0],
+            layers: stats[1..].to_vec(),
+            wait: self.proved.wait,
+            capturable: self.proved.capturable,
+            fallbacks,
+        })
+    }
+}

@@ -1,0 +1,131 @@
+//! The pinned memory through which the GPU and the CPU talk.
+//!
+//! ```text
+//! GPU, publish:  inputs, gate = shut, then doorbell = n
+//! CPU:           rows, answer = n, then gate = open        (a failure opens the gate and answers nothing)
+//! GPU, combine:  waits for the gate; takes the rows if answer = n
+//! ```
+//!
+//! A stream can only wait for a constant, hence the gate beside the sequence numbers.
+
+use std::mem::offset_of;
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use crate::gpu::driver::{Buffer, Device};
+use crate::gpu::step::abi::{Answer, GATE_OPEN, RequestHeader};
+use crate::{HostStep, Result};
+
+/// Two cache lines, which processors fetch as a pair.
+const APART: usize = 128;
+
+/// The most that one step may have.
+#[derive(Clone, Copy, Debug)]
+pub struct Capacity {
+    pub tokens: usize,
+    pub routes: usize,
+    pub hidden: usize,
+}
+
+/// A step's routes for the CPU.
+#[non_exhaustive]
+pub struct Request<'a> {
+    /// The layer that was given to publish.
+    pub layer: usize,
+    /// The inputs; the GPU's routes have the id -1.
+    pub step: HostStep<'a>,
+    /// `[routes, hidden]`, to be filled with the weighted row of each route that is not skipped.
+    pub rows: &'a mut [f32],
+}
+
+pub struct Mailbox {
+    pub memory: Buffer,
+    pub gate: Buffer,
+    /// Offsets in `memory`, which begins with the [`RequestHeader`].
+    pub answer: usize,
+    pub ids: usize,
+    pub weights: usize,
+    pub x: usize,
+    pub rows: usize,
+    /// Each layer's hidden size.
+    pub hidden: Vec<usize>,
+    /// Also keeps an answer and a failure from crossing.
+    failure: Mutex<Option<String>>,
+}
+
+impl Mailbox {
+    pub fn new(device: &Device, capacity: Capacity, hidden: Vec<usize>) -> Result<Self> {
+        let mut end = APART;
+        let Capacity { tokens, routes, hidden: widest } = capacity;
+        let [answer, ids, weights, x, rows] = [4, routes, routes, tokens * widest, routes * widest].map(|words| {
+            let start = end;
+            end += (4 * words).next_multiple_of(APART);
+            start
+        });
+        let (memory, gate) = (device.pinned(end)?, device.signal()?);
+        gate.word(0).store(GATE_OPEN, Ordering::Release);
+        Ok(Self { memory, gate, answer, ids, weights, x, rows, hidden, failure: Mutex::new(None) })
+    }
+
+    pub fn doorbell(&self) -> u32 {
+        self.memory.word(offset_of!(RequestHeader, doorbell)).load(Ordering::Acquire)
+    }
+
+    fn answer_word(&self, member: usize) -> &AtomicU32 {
+        self.memory.word(self.answer + member)
+    }
+
+    /// The number of the request that waits for its answer.
+    pub fn unanswered(&self) -> Option<u32> {
+        let asked = self.doorbell();
+        (asked != self.answer_word(offset_of!(Answer, sequence)).load(Ordering::Relaxed)).then_some(asked)
+    }
+
+    /// # Safety
+    ///
+    /// Only one thread calls it, once for each ring of the doorbell.
+    pub unsafe fn request(&self) -> Request<'_> {
+        let header = |member| self.memory.word(member).load(Ordering::Relaxed) as usize;
+        let (layer, tokens) = (header(offset_of!(RequestHeader, layer)), header(offset_of!(RequestHeader, tokens)));
+        let (routes, hidden) = (tokens * header(offset_of!(RequestHeader, top_k)), self.hidden[layer]);
+        let at = |offset| self.memory.host().wrapping_add(offset);
+        // SAFETY: publish keeps within the capacity, and the GPU leaves these alone until the gate opens.
+        unsafe {
+            let x = std::slice::from_raw_parts(at(self.x).cast(), tokens * hidden);
+            let ids = std::slice::from_raw_parts(at(self.ids).cast(), routes);
+            let weights = std::slice::from_raw_parts(at(self.weights).cast(), routes);
+            let rows = std::slice::from_raw_parts_mut(at(self.rows).cast(), routes * hidden);
+            Request { layer, step: HostStep { x, ids, weights }, rows }
+        }
+    }
+
+    pub fn reply(&self, sequence: u32, busy: Duration, late: Duration) {
+        let nanoseconds = |time: Duration| u32::try_from(time.as_nanos()).unwrap_or(u32::MAX);
+        let failure = self.failure();
+        if failure.is_none() {
+            self.answer_word(offset_of!(Answer, busy_ns)).store(nanoseconds(busy), Ordering::Relaxed);
+            self.answer_word(offset_of!(Answer, late_ns)).store(nanoseconds(late), Ordering::Relaxed);
+            self.answer_word(offset_of!(Answer, sequence)).store(sequence, Ordering::Release);
+            self.open_gate();
+        }
+    }
+
+    /// Releases the stream, for good. The first reason is kept.
+    pub fn fail(&self, reason: String) {
+        self.failure().get_or_insert(reason);
+        self.open_gate();
+    }
+
+    pub fn failure(&self) -> MutexGuard<'_, Option<String>> {
+        self.failure.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn open_gate(&self) {
+        self.gate.word(0).store(GATE_OPEN, Ordering::Release);
+    }
+
+    pub fn gate_is_open(&self) -> bool {
+        self.gate.word(0).load(Ordering::Acquire) == GATE_OPEN
+    }
+}

@@ -1,0 +1,102 @@
+//! The two threads on the CPU's end of the handshake: one serves requests, and one watches the clock.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use super::mailbox::{Mailbox, Request};
+use crate::cpu::pool::spin_until;
+use crate::{Error, Result};
+
+/// A replayed graph tells the host nothing, so the doorbell must be polled. The thread spins for this long after a
+/// request, which spans the gap between two tokens, and then naps for a share of the time that it has been idle.
+const ALERT: Duration = Duration::from_millis(20);
+const NAP_SHARE: u32 = 128;
+const LONGEST_NAP: Duration = Duration::from_millis(4);
+
+/// Computes a request's rows on the thread that saw the doorbell.
+pub type Work = Box<dyn FnMut(Request<'_>) -> Result<()> + Send>;
+
+pub struct Server {
+    mailbox: Arc<Mailbox>,
+    stop: Arc<AtomicBool>,
+    threads: Vec<JoinHandle<()>>,
+}
+
+impl Server {
+    pub fn start(mailbox: &Arc<Mailbox>, work: Work, deadline: Duration) -> Result<Self> {
+        let mut server = Self { mailbox: mailbox.clone(), stop: Arc::default(), threads: Vec::new() };
+        server.spawn("ftgen-watchdog", move |mailbox, stop| watch(mailbox, stop, deadline))?;
+        server.spawn("ftgen-doorbell", move |mailbox, stop| serve(mailbox, stop, work))?;
+        Ok(server)
+    }
+
+    fn spawn(&mut self, name: &str, body: impl FnOnce(&Mailbox, &AtomicBool) + Send + 'static) -> Result<()> {
+        let (mailbox, stop) = (self.mailbox.clone(), self.stop.clone());
+        let thread = thread::Builder::new().name(name.into()).spawn(move || body(&mailbox, &stop));
+        self.threads.push(thread.map_err(|error| Error::Unavailable(format!("starting {name}: {error}")))?);
+        Ok(())
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        // A worker that is stuck cannot be joined. It keeps the mailbox alive by itself.
+        let stuck = self.mailbox.unanswered().is_some();
+        self.mailbox.fail("the handshake was shut down".into());
+        self.stop.store(true, Ordering::Relaxed);
+        for thread in self.threads.drain(..) {
+            thread.thread().unpark();
+            if !stuck {
+                drop(thread.join());
+            }
+        }
+    }
+}
+
+fn serve(mailbox: &Mailbox, stop: &AtomicBool, mut work: Work) {
+    let mut served = 0;
+    loop {
+        let (idle, mut late) = (Instant::now(), Duration::ZERO);
+        let woken = || mailbox.doorbell() != served || stop.load(Ordering::Relaxed);
+        spin_until(ALERT, woken);
+        while !woken() {
+            let nap = Instant::now();
+            thread::park_timeout((idle.elapsed() / NAP_SHARE).min(LONGEST_NAP));
+            late = nap.elapsed() / 2;
+        }
+        if stop.load(Ordering::Relaxed) {
+            return;
+        }
+        served = mailbox.doorbell();
+        let start = Instant::now();
+        // SAFETY: this thread alone serves, and the doorbell has rung anew.
+        match catch_unwind(AssertUnwindSafe(|| work(unsafe { mailbox.request() }))) {
+            Ok(Ok(())) => mailbox.reply(served, start.elapsed(), late),
+            Ok(Err(error)) => return mailbox.fail(format!("the CPU's share of a step failed: {error}")),
+            Err(panic) => {
+                let message = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref().copied());
+                return mailbox.fail(format!("a CPU worker panicked: {}", message.unwrap_or_default()));
+            }
+        }
+    }
+}
+
+fn watch(mailbox: &Mailbox, stop: &AtomicBool, deadline: Duration) {
+    let (mut waiting, mut since) = (None, Instant::now());
+    while !stop.load(Ordering::Relaxed) {
+        thread::park_timeout((deadline / 8).min(Duration::from_millis(250)));
+        let unanswered = mailbox.unanswered();
+        if unanswered != waiting {
+            (waiting, since) = (unanswered, Instant::now());
+        } else if waiting.is_some() && since.elapsed() >= deadline {
+            mailbox.fail(format!("the CPU did not finish its share of a step within {deadline:?}"));
+        }
+        // Steps that were queued before a failure may shut the gate again.
+        if mailbox.failure().is_some() {
+            mailbox.open_gate();
+        }
+    }
+}

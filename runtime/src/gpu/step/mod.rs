@@ -1,0 +1,140 @@
+//! Loads and launches ensure, fetch, publish and combine.
+
+pub mod abi;
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use abi::{CombineArguments, EnsureArguments, FetchArguments, PublishArguments, StepPlan};
+
+use super::driver::{Buffer, Device, DevicePtr, Function, Launch, Stream};
+use crate::bundle::{Family, Problem};
+use crate::{Bundle, DeviceStep, Error, Result};
+
+/// The kernels of one unit, and the word in which kernels leave a fault for the host.
+///
+/// The launches are safe if the arguments' addresses stay valid until the stream has done the work.
+#[derive(Clone)]
+pub struct StepKernels {
+    pub device: Device,
+    pub plan: StepPlan,
+    ensure: Function,
+    fetch: Function,
+    publish: Function,
+    combine: Function,
+    fault: Arc<Buffer>,
+}
+
+/// Where combine finds each route's row.
+#[derive(Clone, Debug)]
+pub struct Parts {
+    pub hidden: usize,
+    /// Per route, -1 unless the row is the CPU's.
+    pub cpu_ids: DevicePtr,
+    /// f32 `[routes, hidden]`; 0 if `y` holds their sum already.
+    pub gpu_rows: DevicePtr,
+    /// The GPU has rows for the other routes to these experts.
+    pub owned: Range<usize>,
+    /// The [`abi::Balance`] that learns from the step, or 0.
+    pub balance: DevicePtr,
+}
+
+#[allow(clippy::missing_safety_doc)]
+impl StepKernels {
+    /// They serve any layer that has no more experts than the problem's.
+    pub fn new(device: &Device, bundle: &Bundle, problem: &Problem) -> Result<Self> {
+        let (module, plan) = device.load::<StepPlan>(bundle, Family::GpuStep, problem)?;
+        Ok(Self {
+            device: device.clone(),
+            plan,
+            ensure: module.function("ensure")?,
+            fetch: module.function("fetch")?,
+            publish: module.function("publish")?,
+            combine: module.function("combine")?,
+            fault: Arc::new(device.pinned(4)?),
+        })
+    }
+
+    /// The same kernels with a fault word of their own, for trials that may fail.
+    pub fn apart(&self) -> Result<Self> {
+        Ok(Self { fault: Arc::new(self.device.pinned(4)?), ..self.clone() })
+    }
+
+    pub fn fault_word(&self) -> DevicePtr {
+        self.fault.ptr()
+    }
+
+    /// Returns, once, the fault that a kernel has met since the last call.
+    pub fn take_fault(&self) -> Result<()> {
+        match self.fault.word(0).swap(0, Ordering::Relaxed) {
+            0 => Ok(()),
+            abi::FAULT_BAD_ID => Err(Error::Input(
+                "an expert id on the GPU was out of range, and its route was left out; only -1 skips a route".into(),
+            )),
+            abi::FAULT_RESIZED => Err(Error::Input(
+                "a graph from before the cache was resized has been replayed; capture it again".into(),
+            )),
+            _ => Err(Error::Worker("the GPU got no answer from the CPU, and the step's output is NaN".into())),
+        }
+    }
+
+    /// `items` is the longest of the block's loops: fewer threads make for cheaper barriers.
+    fn one_block(&self, items: u32) -> Launch {
+        Launch::new(1, items.next_power_of_two().clamp(64, self.plan.ensure_threads)).dependent(true)
+    }
+
+    pub unsafe fn ensure(&self, stream: &Stream, arguments: &EnsureArguments, slots: usize) -> Result<()> {
+        let items = [arguments.routes, arguments.owned, slots as u32 / 4, published_quads(&arguments.publish)];
+        // SAFETY: the caller's promise.
+        Ok(unsafe { stream.launch(&self.ensure, self.one_block(items.into_iter().fold(0, u32::max)), arguments) }?)
+    }
+
+    pub unsafe fn fetch(&self, stream: &Stream, arguments: &FetchArguments) -> Result<()> {
+        let shape = Launch::new(self.plan.fetch_blocks, self.plan.fetch_threads).dependent(true);
+        // SAFETY: the caller's promise.
+        Ok(unsafe { stream.launch(&self.fetch, shape, arguments) }?)
+    }
+
+    pub unsafe fn publish(&self, stream: &Stream, arguments: &PublishArguments) -> Result<()> {
+        // SAFETY: the caller's promise.
+        Ok(unsafe { stream.launch(&self.publish, self.one_block(published_quads(arguments)), arguments) }?)
+    }
+
+    /// `cpu` has the members that name the handshake, if the step has one.
+    pub unsafe fn combine(
+        &self,
+        stream: &Stream,
+        step: &DeviceStep,
+        parts: &Parts,
+        cpu: CombineArguments,
+    ) -> Result<()> {
+        let arguments = CombineArguments {
+            gpu_rows: parts.gpu_rows,
+            cpu_ids: parts.cpu_ids,
+            ids: step.ids.address,
+            y: step.y.address,
+            balance: parts.balance,
+            fault: self.fault_word(),
+            ids_dtype: step.ids.dtype as u32,
+            y_dtype: step.y.dtype as u32,
+            tokens: step.tokens as u32,
+            top_k: step.top_k as u32,
+            hidden: parts.hidden as u32,
+            first_owned: parts.owned.start as u32,
+            owned: parts.owned.len() as u32,
+            ..cpu
+        };
+        let blocks = (step.tokens * parts.hidden / 4).div_ceil(abi::COMBINE_THREADS as usize) as u32;
+        let blocks = blocks.min(4 * self.device.info().multiprocessors);
+        // An early start is only possible right behind another kernel.
+        let follows_kernel = cpu.channel == 0 || cpu.spin_ns != 0;
+        let shape = Launch::new(1 + blocks, abi::COMBINE_THREADS).dependent(follows_kernel);
+        // SAFETY: the caller's promise.
+        Ok(unsafe { stream.launch(&self.combine, shape, &arguments) }?)
+    }
+}
+
+fn published_quads(arguments: &PublishArguments) -> u32 {
+    arguments.tokens * (arguments.hidden / 4)
+}
