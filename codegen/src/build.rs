@@ -5,7 +5,7 @@ use ftgen_runtime::gpu::compiler;
 use ftgen_runtime::gpu::driver::Target;
 use rayon::prelude::*;
 
-use crate::{Error, Family, Generated, Key, Knob, Result, Schedule, Unit};
+use crate::{Family, Generated, Key, Knob, Result, Schedule, Unit};
 
 /// The choices that `ftgen tune` sweeps for this key.
 pub fn knobs(key: &Key) -> Vec<Knob> {
@@ -22,7 +22,6 @@ pub fn knobs(key: &Key) -> Vec<Knob> {
 
 pub fn generate(key: &Key, schedule: &Schedule) -> Result<Generated> {
     key.problem.layer.validate()?;
-    let missing = || Err(Error::Compile(format!("no generator for {} {schedule}", key.name())));
     match key.family {
         Family::Cpu => crate::cpu::generate(key, schedule),
 

@@ -4,6 +4,8 @@ use std::ffi::c_void;
 use std::sync::Arc;
 
 use crate::cpu::{CpuExecutor, Output};
+use crate::gpu::GpuExecutor;
+use crate::gpu::cache::sizing::CacheSize;
 use crate::load::{self, Progress};
 use crate::setup::Setup;
 use crate::store::Records;
@@ -20,6 +22,7 @@ pub struct Experts {
 
 enum Engine {
     Cpu(Box<CpuExecutor>),
+    Gpu(Box<GpuExecutor>),
 }
 
 impl Experts {
@@ -73,7 +76,8 @@ impl Experts {
             fallbacks: setup.fallbacks.clone(),
             ..Report::default()
         };
-        let cpu = setup.uses_cpu().then(|| CpuExecutor::new(bundle, options)).transpose()?;
+        let cpu_options = if setup.device.is_some() { GpuExecutor::cpu_options(options)? } else { options.clone() };
+        let cpu = setup.uses_cpu().then(|| CpuExecutor::new(bundle, &cpu_options)).transpose()?;
         if let Some(cpu) = &cpu {
             (report.isa, report.threads) = (Some(cpu.tier().name().to_owned()), cpu.threads());
             report.cores = std::collections::BTreeSet::from_iter(cpu.seating().cpus.concat()).into_iter().collect();
@@ -81,6 +85,11 @@ impl Experts {
         }
         let engine = match (setup.device, cpu) {
             (None, Some(cpu)) => Engine::Cpu(Box::new(cpu)),
+            (Some(device), cpu) => {
+                let mut gpu = GpuExecutor::new(&device, bundle, records.clone(), cpu, options)?;
+                setup.fetch_fraction.map_or(Ok(()), |fraction| gpu.start_split(fraction))?;
+                Engine::Gpu(Box::new(gpu))
+            }
             _ => return Err(Error::Input(format!("the backend {} needs a GPU", report.backend))),
         };
         Ok(Self { engine, layers, records, report })
@@ -110,6 +119,7 @@ impl Experts {
         }
         match &mut self.engine {
             Engine::Cpu(cpu) => cpu.run(&self.records[index], step, Output::Tokens(y)),
+            Engine::Gpu(gpu) => gpu.run_host(index, step, y),
         }
     }
 
@@ -122,8 +132,10 @@ impl Experts {
     /// `stream` is a live stream of this instance's context, or null. The arrays have the step's shapes and stay valid
     /// until the stream has passed the wait, in every replay. No graph that holds a step is replayed after this
     /// instance is dropped or its cache resized.
-    pub unsafe fn submit(&mut self, _layer: usize, _step: &DeviceStep, _stream: *mut c_void) -> Result<()> {
-        Err(no_gpu())
+    pub unsafe fn submit(&mut self, layer: usize, step: &DeviceStep, stream: *mut c_void) -> Result<()> {
+        let (index, gpu) = (self.index_of(layer)?, self.gpu()?);
+        // SAFETY: the caller's promise.
+        unsafe { gpu.submit(index, step, &gpu.device().adopt_stream(stream as usize)) }
     }
 
     /// Makes the stream wait for the submitted step and complete its `y`.
@@ -131,23 +143,42 @@ impl Experts {
     /// # Safety
     ///
     /// `stream` is the one given to [`Experts::submit`].
-    pub unsafe fn wait(&mut self, _stream: *mut c_void) -> Result<()> {
-        Err(no_gpu())
+    pub unsafe fn wait(&mut self, stream: *mut c_void) -> Result<()> {
+        let gpu = self.gpu()?;
+        // SAFETY: the caller's promise.
+        unsafe { gpu.finish(&gpu.device().adopt_stream(stream as usize)) }
     }
 
     /// Reports a fault of the GPU steps that have finished: an id out of range, or a worker that missed its deadline.
     pub fn check(&mut self) -> Result<()> {
-        Ok(())
+        self.gpu().map_or(Ok(()), |gpu| gpu.check())
     }
 
     /// Changes how many experts the GPU cache holds, between steps. The weights are not read again.
-    pub fn resize_cache(&mut self, _slots: usize) -> Result<()> {
-        Err(no_gpu())
+    pub fn resize_cache(&mut self, slots: usize) -> Result<()> {
+        self.gpu()?.resize(CacheSize::Slots(slots))
+    }
+
+    /// Writes how often the GPU cache has seen each expert routed to, for [`Options::usage`].
+    pub fn save_usage(&mut self, path: impl AsRef<std::path::Path>) -> Result<()> {
+        self.gpu()?.save_usage(path.as_ref())
     }
 
     /// With a GPU, it reads the cache's counters: do not call it while a stream is being captured.
     pub fn report(&mut self) -> Result<Report> {
-        Ok(self.report.clone())
+        let mut report = self.report.clone();
+        if let Engine::Gpu(gpu) = &self.engine {
+            report.fallbacks.append(&mut report.gpu.insert(gpu.report()?).fallbacks);
+        }
+        Ok(report)
+    }
+
+    #[doc(hidden)]
+    pub fn gpu(&mut self) -> Result<&mut GpuExecutor> {
+        match &mut self.engine {
+            Engine::Gpu(gpu) => Ok(gpu),
+            Engine::Cpu(_) => Err(no_gpu()),
+        }
     }
 }
 

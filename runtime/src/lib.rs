@@ -37,6 +37,8 @@ pub use bundle::Bundle;
 pub use error::{Error, Result};
 pub use experts::Experts;
 pub use ftgen_checkpoint::{MemoryTensor, ModelOptions};
+pub use gpu::GpuReport;
+pub use gpu::step::abi::Stats as CacheStats;
 pub use load::Progress;
 pub use model::{Layer, Model};
 pub use options::{Backend, Options, Policy, Pools, Precision, Wait};

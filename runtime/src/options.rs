@@ -167,6 +167,9 @@ pub struct Options {
     pub cache_bytes: Option<usize>,
     /// The largest batch that takes the decode path on the GPU.
     pub max_decode_tokens: usize,
+    /// GPU memory for longer batches, which run in as many chunks as it takes; by default up to 1 GiB. With 0, they
+    /// go through the decode kernels.
+    pub workspace_bytes: Option<usize>,
     /// The GPU cache's policy.
     pub policy: Policy,
     /// The GPU cache's pools.
@@ -179,6 +182,14 @@ pub struct Options {
     pub wait: Wait,
     /// The longest that the GPU waits for the CPU, in milliseconds.
     pub deadline_ms: u64,
+}
+
+impl Options {
+    /// Whether long batches on a GPU go to the grouped GEMM.
+    #[doc(hidden)]
+    pub fn uses_prefill(&self) -> bool {
+        !self.reproducible && self.workspace_bytes != Some(0)
+    }
 }
 
 impl Default for Options {
@@ -199,6 +210,7 @@ impl Default for Options {
             slots: None,
             cache_bytes: None,
             max_decode_tokens: 64,
+            workspace_bytes: None,
             policy: Policy::Decayed,
             pools: Pools::PerLayout,
             usage: None,

@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use crate::{Backend, Precision};
+use crate::{Backend, GpuReport, Precision};
 
 /// How the experts are being run, and every way in which that is less than it could be.
 #[derive(Clone, Debug, Default, Serialize)]
@@ -20,6 +20,8 @@ pub struct Report {
     pub cores: Vec<usize>,
     /// The experts' bytes in host memory, or mapped from a packed file.
     pub host_bytes: u64,
+    /// The GPU's cache and split, on a GPU backend.
+    pub gpu: Option<GpuReport>,
     /// Each fallback, with its reason.
     pub fallbacks: Vec<String>,
 }

@@ -19,6 +19,8 @@ pub struct Setup {
     pub device: Option<Device>,
     /// The distinct ones among the chosen layers.
     pub problems: Vec<Problem>,
+    /// The link's share of a hybrid step's misses, if the profile has measured it.
+    pub fetch_fraction: Option<f64>,
     /// What was not as asked or as good as it could be, and why.
     pub fallbacks: Vec<String>,
 }
@@ -36,7 +38,8 @@ impl Setup {
         options: &Options,
         bundle: Option<&Bundle>,
     ) -> Result<Self> {
-        let mut setup = Self { options: options.clone(), device: None, problems: vec![], fallbacks: vec![] };
+        let mut setup =
+            Self { options: options.clone(), device: None, problems: vec![], fetch_fraction: None, fallbacks: vec![] };
         let (mut experts, mut bytes) = (0, 0);
         for layer in model.chosen_layers(options)? {
             experts += owned(&layer.spec, options)?.len();
@@ -60,6 +63,11 @@ impl Setup {
         if options.backend == Backend::Auto {
             setup.options.backend = setup.best_backend(&profile, experts, bytes, tier.is_ok())?;
         }
+        if let Some(device) = setup.device.as_ref().filter(|_| setup.options.backend == Backend::Hybrid) {
+            let hardware = Hardware::new(&setup.options, Some(&device.info().name))?;
+            let verdict = profile.verdict(&Served::from(&setup.problems[0].layer), &hardware, None);
+            setup.fetch_fraction = verdict.map(|verdict| verdict.fetch_fraction);
+        }
         match tier {
             Ok(reasons) if setup.uses_cpu() => setup.fallbacks.extend(reasons),
             Err(error) if setup.uses_cpu() || options.isa.is_some() => return Err(error),
@@ -80,6 +88,7 @@ impl Setup {
             let key = |problem: &Problem| Key { family, problem: problem.clone(), target: target.clone() };
             self.problems.iter().map(key).collect::<Vec<_>>()
         };
+        let gpu = gpu.filter(|(family, _)| *family != Family::GpuPrefill || self.options.uses_prefill());
         cpu.chain(gpu).flat_map(keys).collect()
     }
 

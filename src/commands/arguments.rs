@@ -107,3 +107,8 @@ where
 {
     PossibleValuesParser::new(all.iter().map(|&variant| name(variant))).try_map(|text| text.parse())
 }
+
+/// Parses a number from 0 to 1.
+pub fn share(text: &str) -> Result<f64, &'static str> {
+    text.parse().ok().filter(|share| (0.0..=1.0).contains(share)).ok_or("expected a number from 0 to 1")
+}

@@ -1,5 +1,6 @@
 //! Every backend gives the CPU's bits, whatever its cache holds.
 
+use ftgen_codegen::Family;
 use ftgen_formats::LayerSpec;
 use ftgen_runtime::gpu::cache::sizing::CacheSize;
 use ftgen_runtime::reference::Sample;
@@ -9,7 +10,7 @@ use ftgen_testkit::gpu::{Card, on_cards};
 use ftgen_testkit::layers::{assert_accurate, assert_same_bits};
 use half::{bf16, f16};
 
-use crate::rig::{BACKENDS, Engine, Rig, assert_refused, options, small_layer};
+use crate::rig::{BACKENDS, Engine, Rig, assert_refused, options, problem, small_layer};
 
 on_cards! {
     fn agree_with_the_cpu(card: &Card) {
@@ -146,6 +147,23 @@ on_cuda! {
             rig.assert_runs(&mut executor, 0, &sample);
             let report = executor.report().unwrap();
             assert_eq!((report.total.fetched, report.total.active, report.layers[0].calls), (3, 3 * calls, calls));
+        }
+    }
+
+    fn long_prompts_take_the_gemm_and_leave_the_cache_alone(card) {
+        let mut rig = Rig::small(card);
+        rig.bundle.units.extend(card.bundle(&card.keys(&[Family::GpuPrefill], &problem(&small_layer()))).units);
+        for backend in BACKENDS {
+            let mut options = options(backend, 14);
+            (options.reproducible, options.workspace_bytes) = (false, Some(1 << 20));
+            let mut executor = rig.executor(&options).unwrap();
+            let (token, prompt) = (rig.sample(1, 1, 0), rig.sample(1, 40, 1));
+            (0..4).for_each(|_| drop(rig.assert_runs(&mut executor, 1, &token)));
+            let (before, mut y) = (executor.report().unwrap().total, vec![f32::NAN; prompt.x.len()]);
+            executor.run_host(1, &prompt.step(), &mut y).unwrap();
+            assert_accurate(&y, &rig.layers[1], &prompt.step(), Precision::Fast, backend.name());
+            rig.assert_runs(&mut executor, 1, &token);
+            assert_eq!(executor.report().unwrap().total.missing, before.missing);
         }
     }
 

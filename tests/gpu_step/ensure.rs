@@ -75,8 +75,9 @@ fn compare(kernels: &StepKernels, policy: Policy, case: &Case) {
         let list = cache.fetches.read::<u32>().unwrap();
         let mut fetched: Vec<_> = list[2..][..2 * list[0] as usize].chunks(2).map(|pair| (pair[0], pair[1])).collect();
         fetched.sort_unstable();
-        let arrived =
-            |expert| model.slot_of[layer * experts + expert].filter(|_| before[layer * experts + expert].is_none());
+        let arrived = |expert: usize| {
+            model.slot_of[layer * experts + expert].filter(|_| before[layer * experts + expert].is_none())
+        };
         let arrivals = (0..experts).filter_map(|expert| Some((expert as u32, arrived(expert)? as u32)));
         assert_eq!(fetched, Vec::from_iter(arrivals), "{label}");
     }

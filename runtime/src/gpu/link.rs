@@ -77,10 +77,10 @@ impl Link {
     }
 }
 
-/// The time from publish to the end of combine, for one token with one route on a CPU that only copies it. Also
+/// Each round's time from publish to the end of combine, for one token with one route on a CPU that only copies it. Also
 /// returns the way of waiting that was used.
-pub fn round_trip(kernels: &StepKernels, hidden: usize, wait: Wait) -> Result<(Duration, Wait)> {
-    const TRIPS: usize = 200;
+pub fn round_trips(kernels: &StepKernels, hidden: usize, wait: Wait, rounds: usize) -> Result<(Vec<Duration>, Wait)> {
+    const TRIPS: usize = 100;
     let (device, stream) = (&kernels.device, kernels.device.stream()?);
     let proved = proof::choose(kernels, Some(wait))?;
     if !proved.capturable {
@@ -100,14 +100,15 @@ pub fn round_trip(kernels: &StepKernels, hidden: usize, wait: Wait) -> Result<(D
     let step = buffers.step(1, 1);
     let parts = Parts { hidden, cpu_ids: step.ids.address, gpu_rows: 0, owned: 0..1, balance: 0 };
     // SAFETY: the buffers outlive the wait.
-    let time = time_chain(&stream, TRIPS, |_| unsafe {
+    let trip = |_| unsafe {
         handshake.publish(&stream, 0, &step, parts.cpu_ids)?;
         handshake.combine(&stream, &step, &parts)
-    })?;
-    if buffers.y.read::<f32>()? != vec![(2 * TRIPS) as f32; hidden] {
+    };
+    let times = (0..rounds).map(|_| time_chain(&stream, TRIPS, trip)).collect::<Result<_>>()?;
+    if buffers.y.read::<f32>()? != vec![(2 * TRIPS * rounds) as f32; hidden] {
         return Err(Error::Device("the handshake lost an answer".into()));
     }
-    Ok((time, wait))
+    Ok((times, wait))
 }
 
 /// The card's time for a replay of a graph.

@@ -8,8 +8,8 @@ pub mod executor;
 pub mod handshake;
 #[cfg(any(feature = "cuda", feature = "hip"))]
 mod libraries;
-pub mod prefill;
 pub mod link;
+pub mod prefill;
 pub mod step;
 
 pub use executor::{GpuExecutor, GpuReport};

@@ -2,14 +2,19 @@
 
 mod bw;
 mod bw_report;
+mod cache;
 mod ceiling;
+mod decode;
 mod layer;
 pub mod measure;
 pub mod plot;
 pub mod prefill;
 pub mod replay;
 pub mod resident;
+mod step;
 pub mod table;
+mod tokens;
+pub mod trace;
 
 use std::path::PathBuf;
 
@@ -26,6 +31,12 @@ pub enum Benchmark {
     Bw(bw::Arguments),
     /// Grouped GEMM strategies, whole layers on long batches, and streaming
     Prefill(prefill::Arguments),
+    /// All expert layers, token after token, on each backend
+    Decode(Box<decode::Arguments>),
+    /// A trace's hit rate under the GPU cache's policies; needs no GPU
+    Cache(cache::Arguments),
+    /// Ensure, the handshake and fetch, each by itself
+    Step(step::Arguments),
     /// The GPU's decode kernels on one resident layer
     Layer(layer::Arguments),
 }
@@ -35,6 +46,9 @@ impl Benchmark {
         match self {
             Self::Bw(arguments) => bw::run(arguments),
             Self::Prefill(arguments) => prefill::run(arguments),
+            Self::Decode(arguments) => decode::run(*arguments),
+            Self::Cache(arguments) => cache::run(arguments),
+            Self::Step(arguments) => step::run(arguments),
             Self::Layer(arguments) => layer::run(arguments),
         }
     }

@@ -92,7 +92,7 @@ pub struct Pool {
     generation: u32,
     /// This and `table` never move, so that a graph from before a resize finds out.
     state: Buffer,
-    table: Buffer,
+    pub table: Buffer,
 }
 
 impl Pool {
@@ -109,7 +109,7 @@ pub struct SlotCache {
     pub pools: Vec<Pool>,
     /// Each layer's first entry, then the number of entries.
     first_entries: Vec<usize>,
-    entries: Buffer,
+    pub entries: Buffer,
     /// The total, then each layer's.
     pub stats: Buffer,
     pub most_routes: usize,

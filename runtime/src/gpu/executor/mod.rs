@@ -3,6 +3,7 @@
 mod cached;
 mod host_step;
 mod pinning;
+mod prompts;
 mod report;
 mod staging;
 
@@ -12,6 +13,7 @@ use cached::Cached;
 pub use cached::CpuHook;
 pub use host_step::StepBuffers;
 pub use pinning::Pinned;
+use prompts::Prompts;
 pub use report::GpuReport;
 
 use super::cache::sizing::CacheSize;
@@ -30,10 +32,10 @@ use crate::{Backend, Bundle, DeviceStep, Error, HostStep, Options, Result};
 const MOST_DECODE_TOKENS: usize = 4096;
 
 pub struct GpuExecutor {
-    backend: Backend,
     kernels: StepKernels,
     /// The expert kernels of each distinct kind of layer.
     kinds: Vec<DecodeKernels>,
+    prompts: Option<Prompts>,
     layers: Vec<Layer>,
     weights: Weights,
     proved: Proved,
@@ -93,6 +95,7 @@ impl GpuExecutor {
         let kernels = StepKernels::new(device, bundle, widest.ok_or(Error::Input("there is no layer to run".into()))?)?;
         let load = |problem| DecodeKernels::new(device, bundle, problem, options.max_decode_tokens);
         let kinds = problems.iter().map(load).collect::<Result<_>>()?;
+        let prompts = Prompts::new(device, bundle, &problems, &layers, options)?;
 
         let (weights, proved) = if options.backend == Backend::Gpu {
             let buffers = layers.iter().map(|layer| pinning::upload(device, &layer.records)).collect::<Result<_>>()?;
@@ -102,8 +105,8 @@ impl GpuExecutor {
             let (cached, proved) = Cached::new(&kernels, &layers, cpu, options)?;
             (Weights::Cached(Box::new(cached)), proved)
         };
-        let (backend, own_stream) = (options.backend, Arc::new(device.stream()?));
-        Ok(Self { backend, kernels, kinds, layers, weights, proved, submitted: None, own_stream, buffers: None })
+        let own_stream = Arc::new(device.stream()?);
+        Ok(Self { kernels, kinds, prompts, layers, weights, proved, submitted: None, own_stream, buffers: None })
     }
 
     pub fn device(&self) -> &Device {
@@ -124,33 +127,44 @@ impl GpuExecutor {
         self.check()?;
         step.check()?;
         self.proved.admit(stream)?;
-        let Layer { records, kind } = self.layer(layer)?;
-        let (experts, hidden) = (&self.kinds[*kind], records.spec.hidden);
+        self.layer(layer)?;
+        // SAFETY: the caller's promise.
+        let rest = if step.tokens == 0 { None } else { unsafe { self.start(layer, step, stream) }? };
+        self.submitted = Some(Submitted { layer, rest });
+        Ok(())
+    }
+
+    /// Returns the chunk that is yet to be combined.
+    unsafe fn start(&mut self, number: usize, step: &DeviceStep, stream: &Stream) -> Result<Option<DeviceStep>> {
+        let layer @ Layer { records, kind } = &self.layers[number];
+        let prompts = self.prompts.as_mut().filter(|prompts| step.tokens > prompts.decode_tokens);
         // SAFETY: the caller's promise; the weights are this executor's own.
-        let rest = unsafe {
-            match &self.weights {
-                _ if step.tokens == 0 => None,
+        unsafe {
+            match (&self.weights, prompts) {
                 _ if step.top_k == 0 => {
-                    stream.fill(step.y.address, 0, step.tokens * hidden * step.y.dtype.bytes())?;
-                    None
+                    stream.fill(step.y.address, 0, step.tokens * records.spec.hidden * step.y.dtype.bytes())?;
                 }
-                Weights::Resident(buffers) => {
+                (Weights::Resident(buffers), prompts) => {
                     let work = ExpertWork {
                         step: *step,
-                        records: buffers[layer].ptr(),
+                        records: buffers[number].ptr(),
                         present: records.owned.clone(),
                         id_limit: records.spec.experts,
                         fault: self.kernels.fault_word(),
                         per_route: false,
                     };
-                    experts.enqueue(stream, &work)?;
-                    None
+                    match prompts {
+                        Some(prompts) => prompts.run_resident(stream, layer, &work)?,
+                        None => self.kinds[*kind].enqueue(stream, &work)?,
+                    }
                 }
-                Weights::Cached(cached) => cached.submit(stream, layer, step, experts)?,
+                (Weights::Cached(cached), Some(prompts)) if !stream.is_capturing()? => {
+                    prompts.stream(stream, cached, number, layer, step)?;
+                }
+                (Weights::Cached(cached), _) => return cached.submit(stream, number, step, &self.kinds[*kind]),
             }
-        };
-        self.submitted = Some(Submitted { layer, rest });
-        Ok(())
+        }
+        Ok(None)
     }
 
     /// Completes the submitted step: `y` is ready for what follows on the stream.

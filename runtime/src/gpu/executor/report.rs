@@ -5,7 +5,7 @@ use serde::Serialize;
 use super::cached::Helper;
 use super::{GpuExecutor, Weights};
 use crate::gpu::step::abi::Stats;
-use crate::{Backend, Result, Wait};
+use crate::{Result, Wait};
 
 /// The GPU's part of a report. Counts cover the steps that the GPU has finished.
 #[derive(Clone, Debug, Serialize)]
@@ -13,12 +13,12 @@ use crate::{Backend, Result, Wait};
 pub struct GpuReport {
     /// The card's name.
     pub device: String,
-    /// `gpu`, `offload` or `hybrid`.
-    pub backend: Backend,
     /// The experts that each pool holds; on the `gpu` backend, each layer.
     pub slots: Vec<usize>,
     /// Device memory that holds experts.
     pub cache_bytes: usize,
+    /// Device memory in which long prompts run.
+    pub workspace_bytes: usize,
     /// Host memory that is pinned for fetching.
     pub pinned_bytes: usize,
     /// The share of the routed experts that were resident.
@@ -33,7 +33,9 @@ pub struct GpuReport {
     pub wait: Option<Wait>,
     /// Whether steps may be captured in a graph.
     pub capturable: bool,
-    /// Each fallback, with its reason.
+    /// A [`crate::Report`] lists these among its own.
+    #[doc(hidden)]
+    #[serde(skip)]
     pub fallbacks: Vec<String>,
 }
 
@@ -57,9 +59,9 @@ impl GpuExecutor {
         };
         Ok(GpuReport {
             device: self.device().info().name.clone(),
-            backend: self.backend,
             slots,
             cache_bytes,
+            workspace_bytes: self.prompts.as_ref().map_or(0, |prompts| prompts.workspace.bytes()),
             pinned_bytes,
             hit_rate: stats[0].hit_rate(),
             fetch_share: stats[0].fetch_share(),

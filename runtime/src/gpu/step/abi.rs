@@ -95,6 +95,12 @@ kernel_struct! {
 }
 
 impl Stats {
+    /// What was counted after `earlier` was read.
+    pub fn since(&self, earlier: &Self) -> Self {
+        let (missing, fetched) = (self.missing - earlier.missing, self.fetched - earlier.fetched);
+        Self { missing, fetched, active: self.active - earlier.active, calls: self.calls - earlier.calls }
+    }
+
     /// The share of the routed experts that were resident, if any were routed.
     pub fn hit_rate(&self) -> Option<f64> {
         (self.active > 0).then(|| 1.0 - self.missing as f64 / self.active as f64)

@@ -1,0 +1,237 @@
+//! `ftgen bench decode`: all expert layers, token after token, as an engine would run them.
+
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use ftgen_runtime::profile::Hardware;
+use ftgen_runtime::setup::Setup;
+use ftgen_runtime::store::Records;
+use ftgen_runtime::{Backend, Experts, Model, Options, Policy, Wait, load};
+use serde::Serialize;
+
+use super::Common;
+use super::measure::median;
+use super::plot::Chart;
+use super::table::{Table, figure, percent};
+use super::tokens::{Routes, Tokens};
+use super::trace::Trace;
+use crate::commands::arguments::{ModelArguments, RunArguments, one_of, share};
+
+/// The tokens that the split is given to adapt after `--slow-cpu` sets in.
+const ADAPTING_TOKENS: usize = 50;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    #[command(flatten)]
+    model: ModelArguments,
+    /// The backends to compare [default: all that this machine has]
+    #[arg(long, value_delimiter = ',', value_parser = one_of(Backend::ALL, Backend::name), ignore_case = true, help_heading = "Workload")]
+    backend: Vec<Backend>,
+    /// The share of the experts that the GPU cache holds, unless --slots is given
+    #[arg(long, value_delimiter = ',', value_name = "SHARE", value_parser = share, default_value = "0.25", help_heading = "Workload")]
+    cache_rate: Vec<f64>,
+    /// Take the routes from a safetensors file with `ids` [tokens, layers, k] [default: uniform]
+    #[arg(long, value_name = "FILE", help_heading = "Workload")]
+    trace: Option<PathBuf>,
+    /// Tokens per step
+    #[arg(long, value_delimiter = ',', default_value = "1", value_parser = clap::value_parser!(u32).range(1..=1024), help_heading = "Workload")]
+    batch: Vec<u32>,
+    /// Timed passes through all layers at batch 1; larger batches get fewer, and a third as many warm up
+    #[arg(long, default_value_t = 300, value_parser = clap::value_parser!(u32).range(1..=100_000), help_heading = "Workload")]
+    tokens: u32,
+    /// Run only the first so many expert layers
+    #[arg(long, value_name = "N", help_heading = "Workload")]
+    layers: Option<NonZeroUsize>,
+    /// Also measure one token's routes repeated, so that every routed expert is cached
+    #[arg(long, help_heading = "Workload")]
+    all_hits: bool,
+    /// Also measure hybrid 50 tokens after its CPU side has become this many times slower
+    #[arg(long, value_name = "FACTOR", value_parser = clap::value_parser!(u32).range(2..=1000), help_heading = "Workload")]
+    slow_cpu: Option<u32>,
+    /// Also measure hybrid with these fixed shares of the misses fetched
+    #[arg(long, value_delimiter = ',', value_name = "SHARE", value_parser = share, help_heading = "Execution")]
+    fetch_fraction: Vec<f64>,
+    /// Which expert a full cache gives up
+    #[arg(long, value_parser = one_of(Policy::ALL, Policy::name), default_value = "decayed", help_heading = "Execution")]
+    policy: Policy,
+    /// How the GPU waits for the CPU
+    #[arg(long, value_delimiter = ',', value_parser = one_of(Wait::ALL, Wait::name), default_value = "stream", help_heading = "Execution")]
+    wait: Vec<Wait>,
+    #[command(flatten)]
+    run: RunArguments,
+    #[command(flatten)]
+    common: Common,
+}
+
+#[derive(Debug, Serialize)]
+struct Case {
+    /// As asked; for `auto`, `chosen` says what ran.
+    backend: Backend,
+    chosen: Backend,
+    /// How the case differs from plain serving.
+    variant: String,
+    cache_rate: Option<f64>,
+    batch: usize,
+    threads: usize,
+    /// Per layer, in the median pass through all layers.
+    step_us: f64,
+    mean_step_us: f64,
+    /// Counting the expert layers alone.
+    tokens_per_s: f64,
+    hit_rate: Option<f64>,
+    fetch_share: Option<f64>,
+    /// Of the last token in the last layer.
+    rel_error: f64,
+    fallbacks: Vec<String>,
+}
+
+struct Bench<'a> {
+    arguments: &'a Arguments,
+    model: &'a Model,
+    layers: Vec<(usize, Arc<Records>)>,
+    trace: Option<Trace>,
+    cases: Vec<Case>,
+}
+
+pub fn run(arguments: Arguments) -> Result<()> {
+    let (model, mut options) = (arguments.model.open()?, arguments.run.options());
+    let numbers = model.chosen_layers(&options)?.into_iter().map(|layer| layer.number);
+    options.layers = Some(numbers.take(arguments.layers.map_or(usize::MAX, usize::from)).collect());
+    options.max_decode_tokens = arguments.batch.iter().fold(1, |most, &batch| most.max(batch as usize));
+    (options.policy, options.workspace_bytes) = (arguments.policy, Some(0));
+    let trace = arguments.trace.as_deref().map(Trace::read).transpose()?;
+    let chosen = model.chosen_layers(&options)?;
+    let fewest = chosen.iter().map(|layer| layer.spec.experts).fold(usize::MAX, usize::min);
+    let routed = trace.as_ref().map_or(0, |trace| trace.experts);
+    ensure!(routed <= fewest, "the trace routes to {routed} experts, and the model has {fewest}");
+
+    // The most demanding backend that was asked for finds a missing GPU before the weights are read.
+    let needs_gpu = arguments.backend.iter().find(|backend| !matches!(backend, Backend::Cpu | Backend::Auto));
+    options.backend = needs_gpu.copied().unwrap_or_default();
+    let probe = Setup::choose(&model, &options, None)?;
+    let records = load::cold_records(&model, &options)?;
+    let bytes: usize = records.iter().map(|records| records.bytes().len()).sum();
+    let mut backends = arguments.backend.clone();
+    if backends.is_empty() {
+        backends.push(Backend::Cpu);
+        probe.fallbacks.iter().for_each(|fallback| tracing::info!("{fallback}"));
+        if let Some(device) = &probe.device {
+            backends.extend((bytes < device.free_bytes()? / 10 * 9).then_some(Backend::Gpu));
+            backends.extend([Backend::Offload, Backend::Hybrid]);
+        }
+    }
+
+    let layers = chosen.iter().map(|layer| layer.number).zip(records).collect();
+    let mut bench = Bench { arguments: &arguments, model: &model, layers, trace, cases: Vec::new() };
+    let experts: usize = chosen.iter().map(|layer| layer.spec.experts).sum();
+    let sizes = arguments.cache_rate.iter().map(|rate| (rate * experts as f64).round() as usize);
+    let sizes: Vec<_> = options.slots.map_or_else(|| sizes.collect(), |slots| vec![slots]);
+    for backend in backends {
+        let (cached, hybrid) = (!matches!(backend, Backend::Cpu | Backend::Gpu), backend == Backend::Hybrid);
+        let fractions = arguments.fetch_fraction.iter().filter(|_| hybrid).map(|&fraction| Some(fraction as f32));
+        let waits = &arguments.wait[..if hybrid { arguments.wait.len() } else { 1 }];
+        let splits = waits.iter().map(|&wait| (wait, None)).chain(fractions.map(|fraction| (waits[0], fraction)));
+        for (wait, fraction) in splits {
+            for &slots in &sizes[..if cached { sizes.len() } else { 1 }] {
+                let mut options = options.clone();
+                (options.backend, options.slots) = (backend, cached.then_some(slots));
+                (options.wait, options.fetch_fraction) = (wait, fraction);
+                bench.serve(&options, cached.then_some((slots as f64 / experts as f64).min(1.0)))?;
+            }
+        }
+    }
+    let hardware = Hardware::new(&options, probe.device.as_ref().map(|device| device.info().name.as_str()))?;
+    let title = format!("{} layers of {}", chosen.len(), probe.problems[0]);
+    let (table, chart) = present(title, &bench.cases);
+    let report = serde_json::json!({"hardware": hardware, "layers": chosen.len(), "cases": bench.cases});
+    arguments.common.finish(&hardware, &report, &[table], &[chart])
+}
+
+impl Bench<'_> {
+    /// Every case of one instance.
+    fn serve(&mut self, options: &Options, cache_rate: Option<f64>) -> Result<()> {
+        let (arguments, setup) = (self.arguments, Setup::choose(self.model, options, None)?);
+        let (device, precision) = (setup.device.clone(), options.precision);
+        let hardware = Hardware::new(options, device.as_ref().map(|device| device.info().name.as_str()))?;
+        let keys = setup.keys();
+        let mut experts = Experts::assemble(setup, self.layers.clone(), &arguments.common.bundle(&keys, &hardware)?)?;
+        let mut traits = Vec::from_iter(options.fetch_fraction.map(|fraction| format!("fetch {fraction}")));
+        traits.extend((options.wait != Wait::default()).then(|| format!("{} wait", options.wait)));
+
+        let routes = self.trace.as_ref().map_or(Routes::Uniform, Routes::Traced);
+        let mut runs: Vec<_> = arguments.batch.iter().map(|&batch| (batch as usize, routes, None)).collect();
+        let cached = cache_rate.is_some() && options.fetch_fraction.is_none();
+        runs.extend((arguments.all_hits && cached).then_some((runs[0].0, Routes::Repeated, None)));
+        let slowing = arguments.slow_cpu.filter(|_| cached && options.backend == Backend::Hybrid);
+        runs.extend(slowing.map(|factor| (runs[0].0, routes, Some(factor))));
+        for (batch, routes, slowing) in runs {
+            let timed = (arguments.tokens as usize / batch).max(arguments.tokens.min(20) as usize);
+            let mut tokens = Tokens::new(&mut experts, &self.layers, device.as_ref(), batch, routes)?;
+            let mut variant = traits.clone();
+            if matches!(routes, Routes::Repeated) {
+                variant.push("all hits".into());
+                tokens.settle(&mut experts)?;
+            }
+            tokens.run(&mut experts, timed.div_ceil(3))?;
+            if let Some(factor) = slowing {
+                variant.push(format!("CPU {factor}x slower"));
+                experts.gpu()?.after_cpu_work(Box::new(move |busy| linger(busy * (factor - 1))))?;
+                tokens.run(&mut experts, ADAPTING_TOKENS)?;
+            }
+            let before = experts.report()?.gpu.map(|gpu| gpu.total).unwrap_or_default();
+            let (times, report) = (tokens.run(&mut experts, timed)?, experts.report()?);
+            let stats = report.gpu.as_ref().map(|gpu| gpu.total.since(&before)).unwrap_or_default();
+            let (pass_us, depth) = (times.iter().sum::<f64>() / timed as f64, self.layers.len() as f64);
+            let case = Case {
+                backend: options.backend,
+                chosen: report.backend,
+                variant: variant.join(", "),
+                cache_rate,
+                batch,
+                threads: report.threads,
+                step_us: median(times) / depth,
+                mean_step_us: pass_us / depth,
+                tokens_per_s: batch as f64 * 1e6 / pass_us,
+                hit_rate: stats.hit_rate(),
+                fetch_share: stats.fetch_share(),
+                rel_error: tokens.error()?,
+                fallbacks: report.fallbacks,
+            };
+            tracing::debug!("{case:.3?}");
+            ensure!(case.rel_error <= 2.0 * precision.tolerance(), "the output is wrong: {case:?}");
+            self.cases.push(case);
+        }
+        Ok(())
+    }
+}
+
+fn linger(time: Duration) {
+    let start = Instant::now();
+    while start.elapsed() < time {
+        std::hint::spin_loop();
+    }
+}
+
+fn present(title: String, cases: &[Case]) -> (Table, Chart) {
+    let headings = ["backend", "cached", "batch", "µs a layer", "mean", "tokens/s", "hits", "fetched", "error"];
+    let mut table = Table::new(title, &headings);
+    let mut chart = Chart { title: "Time per layer".into(), y_label: "µs", bars: true, ..Chart::default() };
+    let percent = |share: Option<f64>| share.map_or("-".into(), percent);
+    for case in cases {
+        let mut name = case.backend.to_string();
+        for part in [if case.chosen == case.backend { "" } else { case.chosen.name() }, &case.variant] {
+            name.extend((!part.is_empty()).then(|| format!(", {part}")));
+        }
+        let cached = case.cache_rate.map_or(String::new(), |rate| format!(", {} cached", percent(Some(rate))));
+        chart.points.push((format!("{name}{cached}"), format!("batch {}", case.batch), case.step_us));
+        let times = [case.step_us, case.mean_step_us, case.tokens_per_s].map(figure);
+        let last = [percent(case.hit_rate), percent(case.fetch_share), format!("{:.1e}", case.rel_error)];
+        table.row([name, percent(case.cache_rate), case.batch.to_string()].into_iter().chain(times).chain(last));
+    }
+    let fallbacks = std::collections::BTreeSet::from_iter(cases.iter().flat_map(|case| &case.fallbacks));
+    fallbacks.iter().for_each(|fallback| tracing::info!("{fallback}"));
+    (table, chart)
+}
