@@ -5,7 +5,7 @@ use ftgen_runtime::gpu::compiler;
 use ftgen_runtime::gpu::driver::Target;
 use rayon::prelude::*;
 
-use crate::{Family, Generated, Key, Knob, Result, Schedule, Unit};
+use crate::{Error, Family, Generated, Key, Knob, Result, Schedule, Unit};
 
 /// The choices that `ftgen tune` sweeps for this key.
 pub fn knobs(key: &Key) -> Vec<Knob> {

@@ -42,7 +42,13 @@ impl Variant {
         (options.backend, options.precision) = (self.backend, self.precision);
         options.isa = self.isa.map(|tier| tier.name().to_owned());
         let problems = vec![Problem { layer: layer.clone(), precision: self.precision }];
-        Setup { options, device: device.filter(|_| self.backend != Backend::Cpu).cloned(), problems, fallbacks: vec![] }
+        Setup {
+            options,
+            device: device.filter(|_| self.backend != Backend::Cpu).cloned(),
+            problems,
+            fetch_fraction: None,
+            fallbacks: vec![],
+        }
     }
 
     pub fn label(self) -> String {

@@ -97,7 +97,7 @@ struct Bench<'a> {
 }
 
 pub fn run(arguments: Arguments) -> Result<()> {
-    let (model, mut options) = (arguments.model.open()?, arguments.run.options());
+    let (model, mut options) = (Model { checkpoint: arguments.model.open()? }, arguments.run.options());
     let numbers = model.chosen_layers(&options)?.into_iter().map(|layer| layer.number);
     options.layers = Some(numbers.take(arguments.layers.map_or(usize::MAX, usize::from)).collect());
     options.max_decode_tokens = arguments.batch.iter().fold(1, |most, &batch| most.max(batch as usize));

@@ -22,9 +22,11 @@ use crate::{DeviceArray, DeviceStep, Dtype, Error, Options, Pools, Result};
 
 /// The share of the free memory that the cache takes by default; the engine needs the rest.
 const DEFAULT_SHARE: f64 = 0.8;
-/// Guesses that the split starts from: both sides' rates together in bytes per ns, and the link's share.
+/// Guesses that the split starts from: both sides' rates together in bytes per ns, the link's share of that,
+/// and what either side takes beyond its bytes.
 const JOINT_RATE: f64 = 100.0;
 const LINK_SHARE: f64 = 0.35;
+const FIXED_NS: f32 = 9000.0;
 
 /// Called on the serving thread after the CPU's share of a step, with the time that it took.
 pub type CpuHook = Box<dyn FnMut(Duration) + Send>;
@@ -176,12 +178,11 @@ impl Cached {
     pub fn start_split(&mut self, link_share: f64) -> Result<()> {
         let Helper::Cpu { balances, .. } = &self.helper else { return Ok(()) };
         let link_share = if link_share.is_nan() { LINK_SHARE } else { link_share.clamp(0.05, 0.95) };
-        let fixed = abi::ROUND_TRIP_NS as f32;
         let mut models = vec![Balance::default(); self.records.len()];
         for (records, &kind) in self.records.iter().zip(&self.kinds) {
             let each = |share: f64| (records.layout.bytes as f64 / (JOINT_RATE * share)) as f32;
             let (link_each, cpu_each) = (each(link_share), each(1.0 - link_share));
-            models[kind] = Balance { link_each, cpu_each, cpu_fixed: fixed, gpu_fixed: fixed, ..Balance::default() };
+            models[kind] = Balance { link_each, cpu_each, cpu_fixed: FIXED_NS, gpu_fixed: FIXED_NS, ..Balance::default() };
         }
         Ok(balances.write(0, &models)?)
     }

@@ -34,8 +34,6 @@ shared_constants! {
     MOST_FETCHES = 512;
     MOST_THREADS = 1024;
     COMBINE_THREADS = 128;
-    /// From ensure to combine, with a CPU that has nothing to do.
-    ROUND_TRIP_NS = 9000;
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -124,8 +122,10 @@ kernel_struct! {
         cpu_fixed: f32 as "float",
         link_each: f32 as "float",
         gpu_fixed: f32 as "float",
+        round_trip: f32 as "float",
         savings: f32 as "float",
         trial_steps: u32 as "u32",
+        padding: u32 as "u32",
     }
 }
 
