@@ -182,7 +182,8 @@ impl Cached {
         for (records, &kind) in self.records.iter().zip(&self.kinds) {
             let each = |share: f64| (records.layout.bytes as f64 / (JOINT_RATE * share)) as f32;
             let (link_each, cpu_each) = (each(link_share), each(1.0 - link_share));
-            models[kind] = Balance { link_each, cpu_each, cpu_fixed: FIXED_NS, gpu_fixed: FIXED_NS, ..Balance::default() };
+            models[kind] =
+                Balance { link_each, cpu_each, cpu_fixed: FIXED_NS, gpu_fixed: FIXED_NS, ..Balance::default() };
         }
         Ok(balances.write(0, &models)?)
     }
