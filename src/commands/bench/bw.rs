@@ -2,6 +2,7 @@
 
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -12,14 +13,16 @@ use ftgen_formats::LayerSpec;
 use ftgen_runtime::cpu::CpuExecutor;
 use ftgen_runtime::cpu::placement::Placement;
 use ftgen_runtime::cpu::tier::Tier;
+use ftgen_runtime::gpu::driver::Device;
 use ftgen_runtime::profile::{Hardware, Profile};
 use ftgen_runtime::store::Records;
 use ftgen_runtime::{Bundle, Options, Precision};
 use rayon::prelude::*;
 
 use super::Common;
-use super::bw_report::{Case, Report};
+use super::bw_report::{Case, Judged, Report};
 use super::ceiling::Ceiling;
+use super::link::{self, Sides};
 use super::measure::{cold_bytes, cold_layers, interleave, median};
 use super::replay::Replay;
 use crate::commands::arguments::one_of;
@@ -101,16 +104,31 @@ pub fn run(arguments: Arguments) -> Result<()> {
     (options.threads, options.precision) =
         (arguments.threads.map(usize::from), arguments.precision.unwrap_or_default());
     let nodes = Placement::from(&options).resolve()?.nodes;
-    let mut report = Report::new(Hardware::new(&options, None)?);
+    let device = (!arguments.kernels_only).then(|| Device::open(arguments.device));
+    let no_gpu = device.as_ref().and_then(|device| device.as_ref().err().map(ToString::to_string));
+    let device = device.and_then(Result::ok);
+    let hardware = Hardware::new(&options, device.as_ref().map(|device| device.info().name.as_str()))?;
+    let mut report = Report::new(hardware.clone(), no_gpu);
+    if let Some(device) = &device {
+        [report.ceilings.to_gpu_gbps, report.ceilings.from_gpu_gbps] = link::ceilings(device)?.map(Some);
+    }
     let (mut ceiling, mut ceilings) = (Ceiling::new(&options)?, Vec::new());
-    let kernels = specs.par_iter().map(|spec| arguments.compile(spec, &options)).collect::<Result<Vec<_>>>()?;
-    for (spec, kernels) in specs.iter().zip(&kernels).filter(|_| !arguments.compile_only) {
+    let compile = |spec: &LayerSpec| {
+        let problem = Problem { layer: spec.clone(), precision: options.precision };
+        let key = |family, device: &Device| Key { family, problem: problem.clone(), target: device.info().target.name.clone() };
+        let keys: Vec<_> = device.iter().flat_map(|device| Family::GPU.map(|family| key(family, device))).collect();
+        let gpu = || ftgen::kernels::build_tuned(&keys, &options, device.as_ref());
+        let (cpu, gpu) = rayon::join(|| arguments.compile(&problem, &options), gpu);
+        Ok((cpu?, gpu?))
+    };
+    let kernels = specs.par_iter().map(compile).collect::<Result<Vec<_>>>()?;
+    for (spec, (kernels, gpu_bundle)) in specs.iter().zip(&kernels).filter(|_| !arguments.compile_only) {
         tracing::info!("measuring {} at {} x {}", spec.format_name(), spec.hidden, spec.intermediate);
         let replays =
             arguments.batch.iter().map(|&tokens| arguments.replay(spec, tokens)).collect::<Result<Vec<_>>>()?;
         let mut arms = arguments.arms(kernels)?;
-        let layers = cold_layers(spec, cold_bytes(arguments.footprint), &nodes)?;
-        let memory: Vec<_> = layers.iter().map(Records::bytes).collect();
+        let layers: Vec<_> = cold_layers(spec, cold_bytes(arguments.footprint), &nodes)?.into_iter().map(Arc::new).collect();
+        let memory: Vec<_> = layers.iter().map(|layer| layer.bytes()).collect();
         for mut replay in replays {
             let before = ceiling.measure(&memory)?;
             let mut cases = arguments.compare(kernels, &mut arms, &mut replay, &layers)?;
@@ -120,6 +138,14 @@ pub fn run(arguments: Arguments) -> Result<()> {
                 tracing::debug!("{case}");
             }
             report.cases.extend(cases);
+        }
+        if let Some(device) = &device {
+            let Kernels { bundle: cpu_bundle, options, .. } = &kernels[0];
+            let bandwidth = Sides { device, gpu_bundle, cpu_bundle, options, layers: &layers }.measure(&mut arms[0])?;
+            if arguments.measures_what_is_served() {
+                Profile::update(|profile| profile.set_bandwidth(bandwidth.clone()))?;
+            }
+            report.verdicts.push(Judged::from(bandwidth));
         }
     }
     report.ceilings.read_gbps = median(ceilings);
@@ -152,8 +178,8 @@ impl Arguments {
         Ok(Replay::uniform(spec, tokens))
     }
 
-    fn compile(&self, spec: &LayerSpec, options: &Options) -> Result<Vec<Kernels>> {
-        let (problem, mut options) = (&Problem { layer: spec.clone(), precision: options.precision }, options.clone());
+    fn compile(&self, problem: &Problem, options: &Options) -> Result<Vec<Kernels>> {
+        let mut options = options.clone();
         Profile::load().complete(&mut options, problem, |_| true)?;
         let hardware = Hardware::new(&options, None)?;
         let names = if self.isa.is_empty() { vec![options.isa.as_ref()] } else { self.isa.iter().map(Some).collect() };
@@ -182,6 +208,10 @@ impl Arguments {
         (0..kernels.len() * self.arms_per_case()).map(arm).collect()
     }
 
+    fn measures_what_is_served(&self) -> bool {
+        self.isa.is_empty() && self.common.set.0.is_empty()
+    }
+
     fn arms_per_case(&self) -> usize {
         if self.kernels_only { 1 } else { 2 }
     }
@@ -191,7 +221,7 @@ impl Arguments {
         kernels: &[Kernels],
         arms: &mut [CpuExecutor],
         replay: &mut Replay,
-        layers: &[Records],
+        layers: &[Arc<Records>],
     ) -> Result<Vec<Case>> {
         // Both arms of a case replay the same steps, as many as the slower fits in a turn.
         let turn = Duration::from_millis(self.turn as u64);

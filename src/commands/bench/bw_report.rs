@@ -3,7 +3,7 @@
 use std::fmt;
 
 use ftgen_runtime::cpu::tier::Tier;
-use ftgen_runtime::profile::Hardware;
+use ftgen_runtime::profile::{Bandwidth, Hardware, Verdict};
 use serde::Serialize;
 
 use super::plot::Chart;
@@ -14,11 +14,33 @@ pub struct Report {
     pub hardware: Hardware,
     pub ceilings: Ceilings,
     pub cases: Vec<Case>,
+    pub verdicts: Vec<Judged>,
+    /// Why only the CPU was measured.
+    pub no_gpu: Option<String>,
 }
 
 #[derive(Default, Serialize)]
 pub struct Ceilings {
     pub read_gbps: f64,
+    pub to_gpu_gbps: Option<f64>,
+    pub from_gpu_gbps: Option<f64>,
+}
+
+#[derive(Serialize)]
+pub struct Judged {
+    #[serde(flatten)]
+    measured: Bandwidth,
+    /// With a quarter of the experts cached.
+    #[serde(flatten)]
+    verdict: Verdict,
+    mostly_cached: Verdict,
+}
+
+impl From<Bandwidth> for Judged {
+    fn from(measured: Bandwidth) -> Self {
+        let [verdict, mostly_cached] = [0.25, 0.9].map(|cached| measured.verdict(&measured.layer, Some(cached)));
+        Self { measured, verdict, mostly_cached }
+    }
 }
 
 /// Counts are means over the steps.
@@ -69,8 +91,8 @@ impl fmt::Display for Case {
 }
 
 impl Report {
-    pub fn new(hardware: Hardware) -> Self {
-        Self { hardware, ceilings: Ceilings::default(), cases: Vec::new() }
+    pub fn new(hardware: Hardware, no_gpu: Option<String>) -> Self {
+        Self { hardware, ceilings: Ceilings::default(), cases: Vec::new(), verdicts: Vec::new(), no_gpu }
     }
 
     /// The cases by `title`, in the order in which the titles first appear.
@@ -86,14 +108,17 @@ impl Report {
     }
 
     pub fn tables(&self) -> Vec<Table> {
-        let mut ceilings = Table::new("Ceilings", &["path", "GB/s"]);
-        ceilings.row(["memory read".into(), figure(self.ceilings.read_gbps)]);
+        let title = if self.no_gpu.is_some() { "Ceilings (no GPU was found, so only the CPU side is measured)" } else { "Ceilings" };
+        let mut ceilings = Table::new(title, &["path", "GB/s"]);
+        let Ceilings { read_gbps, to_gpu_gbps, from_gpu_gbps } = self.ceilings;
+        let paths = [("memory read", Some(read_gbps)), ("link to the GPU", to_gpu_gbps), ("link from the GPU", from_gpu_gbps)];
+        paths.iter().filter(|path| path.1.is_some()).for_each(|(path, rate)| ceilings.row([path.to_string(), figure(*rate)]));
         let mut tables = vec![ceilings];
-        let title = |case: &Case| format!("{}, {} on {}", case.geometry(), case.kernel(), case.threads);
+        let title = |case: &Case| format!("{}; {}, threads={}", case.geometry(), case.kernel(), case.threads);
         for (title, cases) in self.grouped(title) {
             let headings =
                 ["format", "batch", "routes", "distinct", "reuse", "no dedup", "dedup", "speed-up", "GB/s", "ceiling"];
-            let mut table = Table::new(format!("{title} thread(s); steps in µs"), &headings);
+            let mut table = Table::new(format!("{title}; steps in µs"), &headings);
             for case in cases {
                 let figures = [case.unique, case.reuse].map(Some).into_iter();
                 let figures =
@@ -103,7 +128,26 @@ impl Report {
             }
             tables.push(table);
         }
+        tables.extend((!self.verdicts.is_empty()).then(|| self.verdict_table()));
         tables
+    }
+
+    fn verdict_table(&self) -> Table {
+        let title = "Misses at batch 1: GB/s alone/overlapped, and the verdict with 25%/90% of the experts cached";
+        let mut table = Table::new(title, &["format", "MiB", "CPU", "fetch", "fixed µs", "fetched", "verdict"]);
+        for Judged { measured, verdict, mostly_cached } in &self.verdicts {
+            let Bandwidth { layer, cpu_gbps, link_gbps, overlap, .. } = measured;
+            table.row([
+                layer.format.clone(),
+                figure(layer.expert_bytes.map(|bytes| bytes as f64 / f64::from(1 << 20))),
+                format!("{}/{}", figure(*cpu_gbps), figure(overlap.map(|both| both.cpu_gbps))),
+                format!("{}/{}", figure(*link_gbps), figure(overlap.map(|both| both.link_gbps))),
+                figure(overlap.map(|both| both.fixed_us)),
+                percent(verdict.fetch_fraction),
+                format!("{}/{}", verdict.backend, mostly_cached.backend),
+            ]);
+        }
+        table
     }
 
     pub fn charts(&self) -> Vec<Chart> {

@@ -6,6 +6,7 @@ mod cache;
 mod ceiling;
 mod decode;
 mod layer;
+mod link;
 pub mod measure;
 pub mod plot;
 pub mod prefill;

@@ -1,6 +1,7 @@
 //! Steps whose routes are drawn once, and replayed on cold weights for every executor that is compared.
 
 use std::collections::HashSet;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -47,19 +48,19 @@ impl Replay {
     }
 
     /// The µs of one step.
-    pub fn step(&mut self, executor: &mut CpuExecutor, layers: &[Records], step: usize) -> Result<f64> {
+    pub fn step(&mut self, executor: &mut CpuExecutor, layers: &[Arc<Records>], step: usize) -> Result<f64> {
         self.turn += 1;
         let step = HostStep { ids: &self.routes[step % self.routes.len()], ..self.sample.step() };
         Ok(micros(|| executor.run(&layers[self.turn % layers.len()], &step, Output::Tokens(&mut self.y)))?)
     }
 
     /// The median µs of the first `steps`.
-    pub fn time(&mut self, executor: &mut CpuExecutor, layers: &[Records], steps: usize) -> Result<f64> {
+    pub fn time(&mut self, executor: &mut CpuExecutor, layers: &[Arc<Records>], steps: usize) -> Result<f64> {
         Ok(median((0..steps).map(|step| self.step(executor, layers, step)).collect::<Result<Vec<_>>>()?))
     }
 
     /// How many steps fill `span`. This also wakes the executor's threads and faults in its scratch memory.
-    pub fn steps_in(&mut self, span: Duration, executor: &mut CpuExecutor, layers: &[Records]) -> Result<usize> {
+    pub fn steps_in(&mut self, span: Duration, executor: &mut CpuExecutor, layers: &[Arc<Records>]) -> Result<usize> {
         let fastest = self.step(executor, layers, 0)?.min(self.step(executor, layers, 1)?);
         Ok(((span.as_secs_f64() * 1e6 / fastest) as usize).max(1))
     }

@@ -1,5 +1,6 @@
 //! Runs variants of the CPU kernels for a sweep.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -19,7 +20,7 @@ const TURN: Duration = Duration::from_millis(12);
 
 pub struct CpuRig {
     problem: Problem,
-    layers: Vec<Records>,
+    layers: Vec<Arc<Records>>,
     replays: Vec<Replay>,
 }
 
@@ -32,6 +33,7 @@ pub struct CpuKernels {
 impl CpuRig {
     pub fn new(problem: &Problem, batches: &[usize], options: &Options, cold_bytes: usize) -> Result<Self> {
         let layers = cold_layers(&problem.layer, cold_bytes, &Placement::from(options).resolve()?.nodes)?;
+        let layers = layers.into_iter().map(Arc::new).collect();
         let replays = batches.iter().map(|&tokens| Replay::uniform(&problem.layer, tokens)).collect();
         Ok(Self { problem: problem.clone(), layers, replays })
     }
