@@ -4,7 +4,8 @@ use anyhow::Result;
 use ftgen_codegen::Key;
 use ftgen_runtime::bundle::Family;
 use ftgen_runtime::gpu::decode::DecodeKernels;
-use ftgen_runtime::gpu::driver::Device;
+use ftgen_runtime::gpu::driver::{Buffer, Device};
+use ftgen_runtime::gpu::prefill::{MOST_WORKSPACE_BYTES, PrefillKernels};
 use rayon::prelude::*;
 
 use super::sweep::{Rig, Variant};
@@ -22,6 +23,7 @@ pub struct GpuRig<'a> {
 
 pub enum GpuKernels {
     Decode(DecodeKernels),
+    Prefill(PrefillKernels, Buffer),
 }
 
 impl Rig for GpuRig<'_> {
@@ -29,14 +31,15 @@ impl Rig for GpuRig<'_> {
 
     fn compile(&self, variants: &[Variant]) -> Vec<Result<GpuKernels>> {
         let Self { device, key, .. } = *self;
-        let build =
-            |variant: &Variant| ftgen_codegen::build_bundle(std::slice::from_ref(key), |_| variant.schedule.clone());
+        let build = |variant: &Variant| ftgen_codegen::build_bundle(std::slice::from_ref(key), |_| variant.schedule.clone());
         let tokens = self.batches.iter().copied().max().unwrap_or(1);
         let load = |bundle: ftgen_runtime::Result<_>| {
             if key.family == Family::GpuDecode {
                 return Ok(GpuKernels::Decode(DecodeKernels::new(device, &bundle?, &key.problem, tokens)?));
             }
-            anyhow::bail!("no prefill kernels")
+            let kernels = PrefillKernels::new(device, &bundle?, &key.problem)?;
+            let bytes = kernels.workspace_bytes(tokens, key.problem.layer.top_k).min(MOST_WORKSPACE_BYTES);
+            Ok(GpuKernels::Prefill(kernels, device.allocate(bytes)?))
         };
         variants.par_iter().map(build).collect::<Vec<_>>().into_iter().map(load).collect()
     }
@@ -46,6 +49,7 @@ impl Rig for GpuRig<'_> {
         self.steps[batch].time_with(REPLAYS, |stream, work| unsafe {
             match &*kernels {
                 GpuKernels::Decode(kernels) => kernels.enqueue(stream, work),
+                GpuKernels::Prefill(kernels, workspace) => kernels.enqueue(stream, work, workspace.into()),
             }
         })
     }

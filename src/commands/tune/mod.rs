@@ -98,7 +98,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
     options.isa = wanted.and(Some(Tier::choose(wanted, |_| true)?.0.to_string()));
     let layers = ftgen::kernels::distinct_layers(&ftgen::Model { checkpoint: arguments.model.open()? });
 
-    let mut kinds = vec![Kind::Cpu, Kind::Decode];
+    let mut kinds = vec![Kind::Cpu, Kind::Decode, Kind::Prefill];
     kinds.retain(|kind| arguments.kernels.is_empty() || arguments.kernels.contains(kind));
     let device = match (kinds != [Kind::Cpu]).then(|| Device::open(arguments.device)).transpose() {
         Err(error) if arguments.kernels.is_empty() => {
