@@ -3,6 +3,7 @@
 use std::process::{Command, Output, Stdio};
 
 use ftgen_runtime::profile::{Profile, Tuned};
+use safetensors::tensor::{Dtype, TensorView};
 use serde_json::Value;
 use tempfile::TempDir;
 
@@ -60,6 +61,29 @@ fn bw_shows_that_the_two_arms_read_differently() {
         assert!((number("gbps") * number("step_us") * 1e3 / (number("unique") * bytes) - 1.0).abs() < 1e-9);
         assert!(number("step_us_no_dedup") > 0.0 && case["isa"].as_str().unwrap().starts_with("portable"));
     }
+}
+
+#[test]
+fn bw_replays_a_trace() {
+    let user = User::new();
+    let ids = [[3i32, 5]; 6].as_flattened().iter().flat_map(|id| id.to_le_bytes()).collect::<Vec<_>>();
+    let ids = TensorView::new(Dtype::I32, vec![6, 1, 2], &ids).unwrap();
+    safetensors::serialize_to_file([("ids", ids)], None, &user.0.path().join("trace")).unwrap();
+    let case = &user.json(&format!("{BW} --format q4_0 --batch 4 --trace trace"))["cases"][0];
+    assert!(case["routes"] == 8 && case["unique"] == 2.0 && case["expert_reads"] == 2.0, "{case}");
+    let refused = user.command("bench bw --format q4_0 --geometry 64,64,4,2 --trace trace").output().unwrap();
+    assert!(String::from_utf8_lossy(&refused.stderr).contains("the trace takes 2 of 6 experts"));
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn bw_stores_a_verdict_for_the_card() {
+    let user = User::new();
+    let report = user.json(&format!("{BW} --format q4_0"));
+    let [entry] = &user.profile().bandwidths[..] else { panic!("not one entry: {report}") };
+    assert!(entry.hardware.gpu.is_some() && entry.layer.geometry == Some([256, 64, 8, 2]));
+    assert!(entry.link_gbps > 0.0 && entry.overlap.unwrap().cpu_gbps > 0.0);
+    assert!(["hybrid", "offload"].contains(&report["verdicts"][0]["backend"].as_str().unwrap()));
 }
 
 #[test]

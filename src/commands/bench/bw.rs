@@ -25,6 +25,7 @@ use super::ceiling::Ceiling;
 use super::link::{self, Sides};
 use super::measure::{cold_bytes, cold_layers, interleave, median};
 use super::replay::Replay;
+use super::trace::Trace;
 use crate::commands::arguments::one_of;
 
 const DEFAULT_FORMATS: [&str; 4] = ["bf16", "q8_0", "q4_k", "nvfp4"];
@@ -175,7 +176,13 @@ impl Arguments {
     }
 
     fn replay(&self, spec: &LayerSpec, tokens: usize) -> Result<Replay> {
-        Ok(Replay::uniform(spec, tokens))
+        let Some(path) = &self.trace else { return Ok(Replay::uniform(spec, tokens)) };
+        let trace = Trace::read(path)?;
+        let (top_k, experts) = (trace.top_k, trace.experts);
+        let fits = top_k == spec.top_k && experts <= spec.experts;
+        ensure!(fits, "the trace takes {top_k} of {experts} experts, and the layer {} of {}", spec.top_k, spec.experts);
+        let steps = (0..trace.steps(tokens)).flat_map(|step| (0..trace.layers).map(move |layer| (step, layer)));
+        Ok(Replay::new(spec, tokens, steps.map(|(step, layer)| trace.routes(step, layer, tokens)).collect()))
     }
 
     fn compile(&self, problem: &Problem, options: &Options) -> Result<Vec<Kernels>> {
