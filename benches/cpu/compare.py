@@ -15,8 +15,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections import defaultdict
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -28,8 +27,8 @@ HERE = Path(__file__).resolve().parent
 ENGINES = ("ftgen", "FreeToken", "ggml", "kt-kernel")
 
 
-class Peer:
-    """A process that speaks the protocol of steps.py."""
+class Engine:
+    """A process that speaks the protocol of steps.py. ftgen greets with its hardware, and answers with a whole case."""
 
     def __init__(self, name: str, command: list[object], folder: Path, stack: contextlib.ExitStack) -> None:
         self.name = name
@@ -51,53 +50,42 @@ class Peer:
         self.process.send_signal(signal.SIGSTOP)
         return line
 
-    def turn(self, batch: int) -> float | None:
+    def turn(self, batch: int) -> Any:
         # FreeToken reads an expert again for each token, so a long prompt would only cost time.
         if self.process.poll() is not None or (self.name == "FreeToken" and batch > 64):
             return None
         self.process.send_signal(signal.SIGCONT)
         print(batch, file=self.process.stdin, flush=True)
-        line = self.answer()
-        return float(line) if line else None
+        return json.loads(self.answer() or "null")
 
 
-def run_ftgen(case: Case, args: argparse.Namespace, *extra: str) -> Any:
+def commands(case: Case, args: argparse.Namespace) -> list[tuple[str, list[object]]]:
     geometry, batches = (",".join(map(str, numbers)) for numbers in (GEOMETRIES[case.geometry], case.batches))
-    command = [args.ftgen, "bench", "bw", "--json", "--kernels-only", "--rounds", "1", "--format", case.format]
-    command += ["--geometry", geometry, "--batch", batches, "--threads", str(args.threads), *extra]
-    done = subprocess.run(command + ["--isa", args.isa] * bool(args.isa), capture_output=True, text=True, check=False)
-    if done.returncode:
-        sys.exit(f"ftgen failed on {case}: {done.stderr}")
-    return json.loads(done.stdout)
-
-
-def measure(case: Case, args: argparse.Namespace) -> list[Result]:
+    ftgen = [args.ftgen, "bench", "bw", "--kernels-only", "--paced", "--rounds", 1, "--format", case.format]
+    ftgen += ["--geometry", geometry, "--batch", batches, "--threads", args.threads, "--footprint", args.footprint]
     arguments = [case.format, *GEOMETRIES[case.geometry], args.threads, args.footprint]
-    commands: list[tuple[str, list[object]]] = [
+    return [
+        ("ftgen", ftgen + ["--isa", args.isa] * bool(args.isa)),
         ("FreeToken", [sys.executable, HERE / "freetoken_peer.py", *arguments]),
         ("kt-kernel", [sys.executable, HERE / "kt_peer.py", *arguments]),
         *(("ggml", [args.peers / "ggml_peer", *arguments, layout]) for layout in ("plain", "repacked")),
     ]
-    ours, theirs = defaultdict(list), defaultdict(list)
+
+
+def measure(case: Case, args: argparse.Namespace) -> Iterator[Result]:
     with contextlib.ExitStack() as stack:
-        peers = [Peer(name, command, args.peers, stack) for name, command in commands]
-        peers = [peer for peer in peers if peer.answer()]
-        for _ in range(args.rounds):
-            for row in run_ftgen(case, args, "--footprint", str(args.footprint))["cases"]:
-                ours[row["batch"]].append(row)
-            for batch, peer in ((batch, peer) for batch in case.batches for peer in peers):
-                if (micros := peer.turn(batch)) is not None:
-                    theirs[batch, peer].append(micros)
-
-    def result(batch: int) -> Result:
-        keys = ("step_us", "gbps", "ceiling_gbps")
-        step_us, gbps, ceiling = (statistics.median(row[key] for row in ours[batch]) for key in keys)
-        medians = [(statistics.median(theirs[batch, peer]), peer.name) for peer in peers if theirs[batch, peer]]
-        # Of ggml's two layouts, the faster comes last and is kept.
-        times = {name: micros for micros, name in sorted(medians, reverse=True)}
-        return Result(case.format, case.geometry, batch, {"ftgen": step_us, **times}, gbps, ceiling)
-
-    return [result(batch) for batch in case.batches]
+        ftgen, *peers = (Engine(name, command, args.peers, stack) for name, command in commands(case, args))
+        hardware, peers = ftgen.answer().strip(), [peer for peer in peers if peer.answer()]
+        for batch in case.batches:
+            ours, *theirs = zip(*([engine.turn(batch) for engine in (ftgen, *peers)] for _ in range(args.rounds)), strict=True)
+            if not all(ours):
+                sys.exit(f"ftgen failed on {case}")
+            keys = ("step_us", "gbps", "ceiling_gbps")
+            step_us, gbps, ceiling = (statistics.median(row[key] for row in ours) for key in keys)
+            medians = [(statistics.median(turns), peer.name) for peer, turns in zip(peers, theirs, strict=True) if all(turns)]
+            # Of ggml's two layouts, the faster comes last and is kept.
+            times = {"ftgen": step_us} | {name: micros for micros, name in sorted(medians, reverse=True)}
+            yield Result(hardware, case.format, case.geometry, batch, times, gbps, ceiling)
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -135,19 +123,15 @@ def main() -> None:
     cases = [case for case in SUITES[args.suite] if case.format in (args.formats or [case.format])]
     if not cases:
         sys.exit("the suite has none of these formats")
-    # This compiles every kernel into ftgen's cache, side by side.
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        first, *_ = pool.map(lambda case: run_ftgen(case, args, "--compile-only"), cases)
-    print(f"{first['hardware']['processor']}, {args.threads} thread(s), {args.footprint} MiB of weights.")
-    print(f"Microseconds per step; medians of {args.rounds} rounds.\n")
     print(f"| format | geometry | batch | {' | '.join(ENGINES)} | ftgen's GB/s | ceiling | targets |")
     print("|---|---|--:|--:|--:|--:|--:|--:|--:|---|")
     results: list[Result] = []
     met: list[bool] = []
     for case in cases:
-        if time.monotonic() - start > args.seconds:
+        if results and time.monotonic() - start > args.seconds:
             print(f"| {case.format} | {case.geometry} | | | | | | | | not run: out of time |")
             continue
+        print(f"{time.monotonic() - start:.1f} s: {case.format}, {case.geometry}", file=sys.stderr, flush=True)
         for result in measure(case, args):
             reached = goals(args.suite, result, results)
             times = [f"{result.times[name]:.0f}" if name in result.times else "-" for name in ENGINES]
@@ -158,7 +142,8 @@ def main() -> None:
             met += [goal.met for goal in reached]
         if args.json:
             args.json.write_text(json.dumps([asdict(result) for result in results], indent=1))
-    print(f"\n{sum(met)} of {len(met)} targets met, in {time.monotonic() - start:.0f} s.")
+    print(f"\n{results[0].hardware}. Microseconds per step, on {args.footprint} MiB; medians of {args.rounds} rounds.")
+    print(f"{sum(met)} of {len(met)} targets met, in {time.monotonic() - start:.0f} s.")
 
 
 if __name__ == "__main__":

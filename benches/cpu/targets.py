@@ -24,6 +24,7 @@ class Case:
 class Result:
     """Medians over the rounds. Times are in microseconds, by engine."""
 
+    hardware: str
     format: str
     geometry: str
     batch: int

@@ -71,9 +71,9 @@ pub struct Arguments {
     /// Time only the CPU kernels with dedup on, and leave the profile alone
     #[arg(long)]
     kernels_only: bool,
-    /// Only fill the kernel cache
-    #[arg(long, hide = true)]
-    compile_only: bool,
+    /// Take turns with other engines: after set-up, read a batch size per line and print its case
+    #[arg(long, hide = true, requires = "kernels_only")]
+    paced: bool,
     /// Also time this schedule, as in `knob=value,knob=value`; may be repeated
     #[arg(long, hide = true)]
     vary: Vec<Schedule>,
@@ -113,7 +113,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
     if let Some(device) = &device {
         [report.ceilings.to_gpu_gbps, report.ceilings.from_gpu_gbps] = link::ceilings(device)?.map(Some);
     }
-    let (mut ceiling, mut ceilings) = (Ceiling::new(&options)?, Vec::new());
+    let mut ceiling = Ceiling::new(&options)?;
     let compile = |spec: &LayerSpec| {
         let problem = Problem { layer: spec.clone(), precision: options.precision };
         let key = |family, device: &Device| Key { family, problem: problem.clone(), target: device.info().target.name.clone() };
@@ -123,22 +123,28 @@ pub fn run(arguments: Arguments) -> Result<()> {
         Ok((cpu?, gpu?))
     };
     let kernels = specs.par_iter().map(compile).collect::<Result<Vec<_>>>()?;
-    for (spec, (kernels, gpu_bundle)) in specs.iter().zip(&kernels).filter(|_| !arguments.compile_only) {
+    for (spec, (kernels, gpu_bundle)) in specs.iter().zip(&kernels) {
         tracing::info!("measuring {} at {} x {}", spec.format_name(), spec.hidden, spec.intermediate);
-        let replays =
+        let mut replays =
             arguments.batch.iter().map(|&tokens| arguments.replay(spec, tokens)).collect::<Result<Vec<_>>>()?;
         let mut arms = arguments.arms(kernels)?;
         let layers: Vec<_> = cold_layers(spec, cold_bytes(arguments.footprint), &nodes)?.into_iter().map(Arc::new).collect();
         let memory: Vec<_> = layers.iter().map(|layer| layer.bytes()).collect();
-        for mut replay in replays {
+        let mut measure = |replay: &mut Replay| {
             let before = ceiling.measure(&memory)?;
-            let mut cases = arguments.compare(kernels, &mut arms, &mut replay, &layers)?;
-            ceilings.push(f64::midpoint(before, ceiling.measure(&memory)?));
+            let mut cases = arguments.compare(kernels, &mut arms, replay, &layers)?;
+            let ceiling_gbps = f64::midpoint(before, ceiling.measure(&memory)?);
             for case in &mut cases {
-                case.ceiling_gbps = ceilings[ceilings.len() - 1];
+                case.ceiling_gbps = ceiling_gbps;
                 tracing::debug!("{case}");
             }
-            report.cases.extend(cases);
+            Ok(cases)
+        };
+        if arguments.paced {
+            return serve_turns(&hardware, &mut replays, measure);
+        }
+        for replay in &mut replays {
+            report.cases.extend(measure(replay)?);
         }
         if let Some(device) = &device {
             let Kernels { bundle: cpu_bundle, options, .. } = &kernels[0];
@@ -149,8 +155,19 @@ pub fn run(arguments: Arguments) -> Result<()> {
             report.verdicts.push(Judged::from(bandwidth));
         }
     }
-    report.ceilings.read_gbps = median(ceilings);
+    report.ceilings.read_gbps = median(report.cases.iter().map(|case| case.ceiling_gbps));
     arguments.common.finish(&report.hardware, &report, &report.tables(), &report.charts())
+}
+
+/// The protocol of `benches/cpu/compare.py`.
+fn serve_turns(hardware: &Hardware, replays: &mut [Replay], mut measure: impl FnMut(&mut Replay) -> Result<Vec<Case>>) -> Result<()> {
+    println!("{hardware}");
+    for line in std::io::stdin().lines() {
+        let tokens: usize = line?.parse()?;
+        let replay = replays.iter_mut().find(|replay| replay.tokens == tokens).context("that size is not in --batch")?;
+        println!("{}", serde_json::to_string(&measure(replay)?[0])?);
+    }
+    Ok(())
 }
 
 impl Arguments {

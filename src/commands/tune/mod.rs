@@ -1,4 +1,4 @@
-//! `ftgen tune`: sweeps each kernel's knobs, one after another, and keeps the winners in the profile.
+//! `ftgen tune`: sweeps each kernel's knobs, and keeps the winners in the profile.
 
 mod cpu;
 mod gpu;
@@ -222,7 +222,7 @@ impl Tuner<'_> {
         Variant { label: label.to_string(), schedule, options: self.options.clone() }
     }
 
-    /// Goes on from where the profile says that the kernel's last sweep stopped, and saves after every knob.
+    /// Goes on from where the profile says that the kernel's last sweep stopped, and saves after every contest.
     fn schedule<R: Rig>(&mut self, key: &Key, batches: &[usize], new_rig: impl FnOnce() -> Result<R>) -> Result<()> {
         let (hardware, knobs) = (self.hardware()?, ftgen_codegen::knobs(key));
         let stored = Profile::load().tuned(key, &hardware).cloned();
@@ -244,20 +244,24 @@ impl Tuner<'_> {
                     save(sweep.best(), &tried)?;
                 }
             }
-            for knob in &knobs {
-                tuner.show(format!("{} {}", key.family.name(), knob.name));
-                let best = &sweep.best().schedule;
-                let untried =
-                    |value: &i64| *value != best.value(&knobs, knob.name) && !tried.contains(&setting(knob, *value));
-                let variant = |value| tuner.variant(setting(knob, value), best.clone().with(knob.name, value));
-                let variants: Vec<_> = knob.candidates.iter().copied().filter(untried).map(variant).collect();
-                if !variants.is_empty() {
-                    sweep.contest(variants)?;
-                    tried.extend(knob.candidates.iter().map(|value| setting(knob, *value)));
-                    save(sweep.best(), &tried)?;
+            loop {
+                let best = sweep.best().schedule.clone();
+                let all = knobs.iter().flat_map(|knob| knob.candidates.iter().map(move |value| (knob, *value)));
+                let untried = |&(knob, value): &(&Knob, i64)| {
+                    value != best.value(&knobs, knob.name) && !tried.contains(&setting(knob, value))
+                };
+                let variant = |(knob, value)| tuner.variant(setting(knob, value), best.clone().with(knob.name, value));
+                // As many as can be compiled at once, which takes a GPU kernel seconds.
+                let wave: Vec<_> = all.filter(untried).take(rayon::current_num_threads().max(4)).map(variant).collect();
+                let labels: Vec<_> = wave.iter().map(|variant| variant.label.clone()).collect();
+                if wave.is_empty() {
+                    return Ok(());
                 }
+                tuner.show(format!("{}: {}", key.family.name(), labels.join(" ")));
+                let promising = sweep.contest(wave)?;
+                tried.extend(labels.into_iter().filter(|label| !promising.contains(label)));
+                save(sweep.best(), &tried)?;
             }
-            Ok(())
         })
         .map(drop)
     }

@@ -23,7 +23,7 @@ pub struct Outcome {
 
 impl Outcome {
     pub fn table(&self) -> Table {
-        let mut title = format!("{}: {} variants tried", self.kernel, self.trials.len());
+        let mut title = format!("{}: {} trials", self.kernel, self.trials.len());
         if !self.default_us.is_empty() {
             title += &format!(", {:.2}x", speed_up(&self.batches, &self.default_us, &self.tuned_us));
         }
@@ -49,7 +49,8 @@ impl Outcome {
     pub fn chart(&self) -> Option<Chart> {
         let fate = |trial: &Trial| if trial.kept { "kept" } else { "not kept" }.to_owned();
         let point = |trial: &Trial| Some((fate(trial), trial.variant.chars().take(24).collect(), trial.speed_up?));
-        let points: Vec<_> = self.trials.iter().filter_map(point).collect();
+        let is_last = |(index, trial): &(usize, &Trial)| self.trials[index + 1..].iter().all(|later| later.variant != trial.variant);
+        let points: Vec<_> = self.trials.iter().enumerate().filter(is_last).filter_map(|(_, trial)| point(trial)).collect();
         let (title, level) = (self.kernel.clone(), Some(("the best before it".into(), 1.0)));
         (!points.is_empty()).then(|| Chart { title, y_label: "speed-up", bars: true, points, level, x_label: "" })
     }

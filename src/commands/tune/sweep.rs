@@ -8,16 +8,16 @@ use ftgen_runtime::Options;
 use ftgen_runtime::reference::Accuracy;
 use serde::Serialize;
 
-use crate::commands::bench::measure::interleave;
+use crate::commands::bench::measure::median;
 
 /// A winner must gain this much when it is first timed and in each confirmation.
 const LEAST_GAIN: f64 = 1.01;
 const CONFIRMATIONS: usize = 2;
 /// What a winner may seem to lose to the default at any one batch size: about the noise of a measurement.
 const MOST_LOSS: f64 = 1.03;
-const ROUNDS: usize = 3;
-/// A step this long averages its own noise, and takes one round.
-const LONG_STEP_US: f64 = 50_000.0;
+/// About how many times a sweep times some kernel. Each gets that share of the time, in up to `MOST_ROUNDS` turns.
+const TIMINGS: f64 = 120.0;
+const MOST_ROUNDS: usize = 15;
 
 #[derive(Clone)]
 pub struct Variant {
@@ -58,6 +58,8 @@ pub struct OutOfTime;
 pub struct Sweep<R: Rig> {
     rig: R,
     batches: Vec<usize>,
+    /// By batch size.
+    rounds: Vec<usize>,
     deadline: Instant,
     default: (Variant, R::Kernels),
     winner: Option<(Variant, R::Kernels)>,
@@ -80,18 +82,21 @@ pub fn speed_up(batches: &[usize], before: &[f64], after: &[f64]) -> f64 {
 impl<R: Rig> Sweep<R> {
     pub fn new(mut rig: R, batches: &[usize], default: Variant, deadline: Instant) -> Result<Self> {
         let mut kernels = rig.compile(std::slice::from_ref(&default)).remove(0)?;
-        let (mut truths, mut default_us) = (Vec::new(), Vec::new());
+        let (mut truths, mut default_us, mut rounds) = (Vec::new(), Vec::new(), Vec::new());
+        let share = deadline.saturating_duration_since(Instant::now()).as_secs_f64() / TIMINGS / batches.len() as f64;
         for batch in 0..batches.len() {
             in_time(deadline)?;
             let (expected, output) = (rig.expected(batch)?, rig.output(&mut kernels, batch)?);
             check_close(&output, &expected, default.options.precision.tolerance())
                 .context("the default kernel is wrong")?;
             truths.push([expected, output.into_iter().map(f64::from).collect()]);
+            let turn = Instant::now();
             default_us.push(rig.time(&mut kernels, batch)?);
+            rounds.push(((share / turn.elapsed().as_secs_f64()) as usize).clamp(1, MOST_ROUNDS));
         }
         let (bits, batches, best_us) = (rig.reproducible_bits(&mut kernels)?, batches.to_vec(), default_us.clone());
         let default = (default, kernels);
-        Ok(Self { rig, batches, deadline, default, winner: None, truths, bits, default_us, best_us, trials: vec![] })
+        Ok(Self { rig, batches, rounds, deadline, default, winner: None, truths, bits, default_us, best_us, trials: vec![] })
     }
 
     pub fn best(&self) -> &Variant {
@@ -102,8 +107,9 @@ impl<R: Rig> Sweep<R> {
         self.rig
     }
 
-    /// Times the variants against the best so far, which the fastest replaces if it wins again and again.
-    pub fn contest(&mut self, variants: Vec<Variant>) -> Result<()> {
+    /// Times the variants against the best so far, which the fastest replaces if it wins again and again. Returns the
+    /// labels of the others that gained too, and so deserve another try.
+    pub fn contest(&mut self, variants: Vec<Variant>) -> Result<Vec<String>> {
         in_time(self.deadline)?;
         let mut entrants = Vec::new();
         for (kernels, variant) in self.rig.compile(&variants).into_iter().zip(variants) {
@@ -123,12 +129,14 @@ impl<R: Rig> Sweep<R> {
             }
         }
         if entrants.is_empty() {
-            return Ok(());
+            return Ok(Vec::new());
         }
         let times = self.race(&mut entrants, false)?;
         let gains: Vec<_> = times[1..].iter().map(|after| speed_up(&self.batches, &times[0], after)).collect();
         let fastest = (0..gains.len()).max_by(|a, b| gains[*a].total_cmp(&gains[*b])).expect("there are entrants");
         let kept = gains[fastest] > LEAST_GAIN && self.confirm(&mut entrants[fastest..=fastest])?;
+        let promising = (0..gains.len()).filter(|index| *index != fastest && gains[*index] > LEAST_GAIN);
+        let promising = promising.map(|index| entrants[index].0.label.clone()).collect();
         for (index, ((variant, _), gain)) in entrants.iter().zip(gains).enumerate() {
             let (variant, kept) = (variant.label.clone(), kept && index == fastest);
             tracing::debug!("{variant}: {gain:.3}x{}; µs {:.1?}", if kept { ", kept" } else { "" }, times[index + 1]);
@@ -137,7 +145,7 @@ impl<R: Rig> Sweep<R> {
         if kept {
             self.winner = Some(entrants.swap_remove(fastest));
         }
-        Ok(())
+        Ok(promising)
     }
 
     /// The fastest of many is partly the luckiest, so it is timed afresh, against the best and the default.
@@ -165,12 +173,20 @@ impl<R: Rig> Sweep<R> {
         let default = (with_default || self.winner.is_none()).then_some(&mut self.default);
         let mut arms: Vec<_> = default.into_iter().chain(&mut self.winner).chain(entrants).collect();
         let mut times = vec![Vec::new(); arms.len()];
-        for (batch, &usual) in self.default_us.iter().enumerate() {
-            let medians = interleave(arms.len(), if usual > LONG_STEP_US { 1 } else { ROUNDS }, |arm| {
-                in_time(self.deadline)?;
-                self.rig.time(&mut arms[arm].1, batch)
-            })?;
-            times.iter_mut().zip(medians).for_each(|(times, median)| times.push(median));
+        for (batch, &rounds) in self.rounds.iter().enumerate() {
+            let mut rounds = vec![vec![0.0; arms.len()]; rounds];
+            for (number, round) in rounds.iter_mut().enumerate() {
+                for arm in (0..round.len()).map(|turn| (turn + number) % times.len()) {
+                    in_time(self.deadline)?;
+                    round[arm] = self.rig.time(&mut arms[arm].1, batch)?;
+                }
+            }
+            // A neighbour's load comes and goes, so each time counts relative to the others of its round.
+            let pace = |round: &Vec<f64>| median(round.iter().copied());
+            let usual = median(rounds.iter().map(pace));
+            for (arm, times) in times.iter_mut().enumerate() {
+                times.push(median(rounds.iter().map(|round| round[arm] * (usual / pace(round)))));
+            }
         }
         Ok(times)
     }
@@ -224,7 +240,7 @@ mod tests {
                 "default" => 100.0,
                 "good" => 80.0,
                 "fair" => 90.0,
-                "lucky" if *timings > 2 * ROUNDS => 101.0,
+                "lucky" if *timings > 2 * MOST_ROUNDS => 101.0,
                 "lopsided" if batch == 1 => 110.0,
                 _ => 50.0,
             })
@@ -254,7 +270,8 @@ mod tests {
     #[test]
     fn faulty_variants_are_reported_and_the_fastest_right_one_wins() {
         let mut sweep = sweep();
-        sweep.contest(["broken", "wrong", "reordered", "fair", "good"].map(variant).into()).unwrap();
+        let promising = sweep.contest(["broken", "wrong", "reordered", "fair", "good"].map(variant).into()).unwrap();
+        assert_eq!(promising, ["fair"]);
         for (trial, cause) in sweep.trials.iter().zip(["syntax error", "wrong at batch 1", "reproducible"]) {
             assert!(trial.skipped.as_ref().unwrap().contains(cause));
         }
