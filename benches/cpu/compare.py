@@ -2,7 +2,7 @@
 """Compares ftgen's CPU kernels with FreeToken, ggml, kt-kernel and the read ceiling. Needs Python 3.12 on x86-64.
 
 The first run installs the peers, for which it needs pip, cmake and a C++ compiler. In each case every engine fills its
-own cold weights, and then they take turns. All but one are stopped at any moment, so that none spins on another's cores.
+own cold weights, and then they take turns. All but one are stopped at any moment, so that none spins meanwhile.
 """
 
 import argparse
@@ -77,12 +77,16 @@ def measure(case: Case, args: argparse.Namespace) -> Iterator[Result]:
         ftgen, *peers = (Engine(name, command, args.peers, stack) for name, command in commands(case, args))
         hardware, peers = ftgen.answer().strip(), [peer for peer in peers if peer.answer()]
         for batch in case.batches:
-            ours, *theirs = zip(*([engine.turn(batch) for engine in (ftgen, *peers)] for _ in range(args.rounds)), strict=True)
+            ours, *theirs = zip(
+                *([engine.turn(batch) for engine in (ftgen, *peers)] for _ in range(args.rounds)), strict=True
+            )
             if not all(ours):
                 sys.exit(f"ftgen failed on {case}")
             keys = ("step_us", "gbps", "ceiling_gbps")
             step_us, gbps, ceiling = (statistics.median(row[key] for row in ours) for key in keys)
-            medians = [(statistics.median(turns), peer.name) for peer, turns in zip(peers, theirs, strict=True) if all(turns)]
+            medians = [
+                (statistics.median(turns), peer.name) for peer, turns in zip(peers, theirs, strict=True) if all(turns)
+            ]
             # Of ggml's two layouts, the faster comes last and is kept.
             times = {"ftgen": step_us} | {name: micros for micros, name in sorted(medians, reverse=True)}
             yield Result(hardware, case.format, case.geometry, batch, times, gbps, ceiling)

@@ -14,13 +14,15 @@ use super::measure::{interleave, micros};
 const TASK_BYTES: usize = 2 << 20;
 /// The tasks that each thread gets, on average, in a timed step.
 const TASKS_PER_THREAD: usize = 16;
+/// Which pattern is fastest changes with the load on the machine.
+const FINALISTS: usize = 4;
 
 #[derive(Clone, Copy, Serialize)]
 struct Pattern {
     streams: usize,
     /// How far ahead to prefetch; 0 for not at all.
     distance: usize,
-    /// LLVM's hint: 3 prefetches into L1, and 2 into L2.
+    /// LLVM's hint: 3 prefetches into L1, and 2 or 1 into L2.
     locality: u8,
 }
 
@@ -28,34 +30,33 @@ pub struct Ceiling {
     pool: Pool,
     code: Object,
     patterns: Vec<Pattern>,
-    best: Option<usize>,
+    /// The patterns, by their speed on the first call.
+    ranking: Vec<usize>,
     /// Counts tasks, which walk through the memory in order, so that none finds its bytes in a cache.
     cursor: usize,
 }
 
 impl Ceiling {
     pub fn new(options: &Options) -> Result<Self> {
-        let prefetches = [(0, 0), (512, 3), (2048, 3), (1024, 2), (4096, 2)];
+        let prefetches = [(0, 0), (512, 3), (2048, 3), (1024, 2), (4096, 2), (16_384, 1)];
         let with = |streams| prefetches.map(|(distance, locality)| Pattern { streams, distance, locality });
-        let patterns = [1, 2, 4, 8].map(with).concat();
+        let patterns = [1, 2, 4, 8, 12, 16].map(with).concat();
         let source = render("cpu/read.ll.tera", &serde_json::json!({ "patterns": patterns }))?;
         let code = Object::load(&llvm::compile_cached(&source, Tier::from_user("portable")?)?)?;
-        Ok(Self { pool: Pool::new(&Placement::from(options))?, code, patterns, best: None, cursor: 0 })
+        Ok(Self { pool: Pool::new(&Placement::from(options))?, code, patterns, ranking: Vec::new(), cursor: 0 })
     }
 
-    /// GB/s over `memory`, with the pattern that was fastest on the first call.
+    /// GB/s over `memory`, with the fastest pattern.
     pub fn measure(&mut self, memory: &[&[u8]]) -> Result<f64> {
         let pieces = |bytes: &[u8]| bytes.len().min(TASK_BYTES);
         let pieces: Vec<_> = memory.iter().flat_map(|bytes| bytes.chunks_exact(pieces(bytes))).collect();
-        let best = match self.best {
-            Some(best) => best,
-            None => {
-                let rates = interleave(self.patterns.len(), 3, |pattern| self.step(pattern, &pieces))?;
-                (0..rates.len()).max_by(|a, b| rates[*a].total_cmp(&rates[*b])).expect("there are patterns")
-            }
-        };
-        self.best = Some(best);
-        Ok(interleave(1, 9, |_| self.step(best, &pieces))?[0])
+        if self.ranking.is_empty() {
+            let rates = interleave(self.patterns.len(), 2, |pattern| self.step(pattern, &pieces))?;
+            self.ranking.extend(0..rates.len());
+            self.ranking.sort_by(|a, b| rates[*b].total_cmp(&rates[*a]));
+        }
+        let rates = interleave(FINALISTS, 3, |finalist| self.step(self.ranking[finalist], &pieces))?;
+        Ok(rates.into_iter().fold(0.0, f64::max))
     }
 
     fn step(&mut self, pattern: usize, pieces: &[&[u8]]) -> Result<f64> {
