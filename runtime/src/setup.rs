@@ -68,6 +68,9 @@ impl Setup {
             let verdict = profile.verdict(&Served::from(&setup.problems[0].layer), &hardware, None);
             setup.fetch_fraction = verdict.map(|verdict| verdict.fetch_fraction);
         }
+        if let Some(device) = &setup.device {
+            profile.complete_for_gpu(&mut setup.options, &setup.problems[0], &device.info().name);
+        }
         match tier {
             Ok(reasons) if setup.uses_cpu() => setup.fallbacks.extend(reasons),
             Err(error) if setup.uses_cpu() || options.isa.is_some() => return Err(error),

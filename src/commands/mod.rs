@@ -35,6 +35,8 @@ pub enum Command {
     Bench(bench::Benchmark),
     /// Sweep the schedules of a model's kernels, and keep the winners in the profile
     Tune(tune::Arguments),
+    #[command(hide = true)]
+    Precompile(tune::precompile::Arguments),
     /// Print a shell's completion script
     Completions(completions::Arguments),
 }
@@ -51,6 +53,7 @@ impl Command {
             Self::Doctor(arguments) => doctor::run(arguments),
             Self::Bench(benchmark) => benchmark.run(),
             Self::Tune(arguments) => tune::run(arguments),
+            Self::Precompile(arguments) => tune::precompile::run(arguments),
             Self::Completions(arguments) => completions::run(arguments),
         }
     }

@@ -13,7 +13,7 @@ use crate::bundle::{Family, Key, Problem};
 use crate::cpu::placement::Placement;
 use crate::cpu::tier::Tier;
 use crate::cpu::topology::System;
-use crate::{Options, Result};
+use crate::{Backend, Options, Result};
 
 /// Each entry names its hardware, because machines may share a home folder.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -21,6 +21,7 @@ use crate::{Options, Result};
 pub struct Profile {
     pub bandwidths: Vec<Bandwidth>,
     pub cpu_setups: Vec<CpuSetup>,
+    pub gpu_switches: Vec<GpuSwitch>,
     pub schedules: Vec<Tuned>,
 }
 
@@ -38,6 +39,14 @@ pub struct CpuSetup {
     pub problem: String,
     pub isa: String,
     pub threads: usize,
+}
+
+/// The largest batch at which a resident layer's decode kernels beat its GEMM.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct GpuSwitch {
+    pub hardware: Hardware,
+    pub problem: String,
+    pub max_decode_tokens: usize,
 }
 
 /// The best schedule found so far for one kernel.
@@ -99,6 +108,19 @@ impl Profile {
         self.cpu_setups.iter().find(|setup| setup.problem == problem && setup.hardware.alike(hardware, Family::Cpu))
     }
 
+    /// Moves a resident model's switch to GEMM, unless the user has. With a cache, the GEMM path streams its experts and
+    /// cannot be captured, so the switch stays where the user expects it.
+    pub fn complete_for_gpu(&self, options: &mut Options, problem: &Problem, gpu: &str) {
+        let is_ours =
+            |switch: &&GpuSwitch| switch.problem == problem.to_string() && switch.hardware.gpu.as_deref() == Some(gpu);
+        let untouched = options.max_decode_tokens == Options::default().max_decode_tokens;
+        if let Some(switch) =
+            self.gpu_switches.iter().find(is_ours).filter(|_| untouched && options.backend == Backend::Gpu)
+        {
+            options.max_decode_tokens = switch.max_decode_tokens;
+        }
+    }
+
     /// The kernel's entry for this hardware. One for other hardware is logged.
     pub fn tuned(&self, key: &Key, hardware: &Hardware) -> Option<&Tuned> {
         let kernel = key.name();
@@ -123,6 +145,11 @@ impl Profile {
     pub fn set_cpu_setup(&mut self, new: CpuSetup) {
         self.cpu_setups.retain(|old| old.problem != new.problem || !old.hardware.alike(&new.hardware, Family::Cpu));
         self.cpu_setups.push(new);
+    }
+
+    pub fn set_gpu_switch(&mut self, new: GpuSwitch) {
+        self.gpu_switches.retain(|old| old.problem != new.problem || old.hardware.gpu != new.hardware.gpu);
+        self.gpu_switches.push(new);
     }
 
     pub fn set_bandwidth(&mut self, new: Bandwidth) {

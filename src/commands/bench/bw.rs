@@ -116,8 +116,15 @@ pub fn run(arguments: Arguments) -> Result<()> {
     let mut ceiling = Ceiling::new(&options)?;
     let compile = |spec: &LayerSpec| {
         let problem = Problem { layer: spec.clone(), precision: options.precision };
-        let key = |family, device: &Device| Key { family, problem: problem.clone(), target: device.info().target.name.clone() };
-        let keys: Vec<_> = device.iter().flat_map(|device| Family::GPU.map(|family| key(family, device))).collect();
+        let key = |family, device: &Device| Key {
+            family,
+            problem: problem.clone(),
+            target: device.info().target.name.clone(),
+        };
+        let keys: Vec<_> = device
+            .iter()
+            .flat_map(|device| [Family::GpuDecode, Family::GpuStep].map(|family| key(family, device)))
+            .collect();
         let gpu = || ftgen::kernels::build_tuned(&keys, &options, device.as_ref());
         let (cpu, gpu) = rayon::join(|| arguments.compile(&problem, &options), gpu);
         Ok((cpu?, gpu?))
@@ -128,7 +135,8 @@ pub fn run(arguments: Arguments) -> Result<()> {
         let mut replays =
             arguments.batch.iter().map(|&tokens| arguments.replay(spec, tokens)).collect::<Result<Vec<_>>>()?;
         let mut arms = arguments.arms(kernels)?;
-        let layers: Vec<_> = cold_layers(spec, cold_bytes(arguments.footprint), &nodes)?.into_iter().map(Arc::new).collect();
+        let layers: Vec<_> =
+            cold_layers(spec, cold_bytes(arguments.footprint), &nodes)?.into_iter().map(Arc::new).collect();
         let memory: Vec<_> = layers.iter().map(|layer| layer.bytes()).collect();
         let mut measure = |replay: &mut Replay| {
             let before = ceiling.measure(&memory)?;
@@ -160,11 +168,16 @@ pub fn run(arguments: Arguments) -> Result<()> {
 }
 
 /// The protocol of `benches/cpu/compare.py`.
-fn serve_turns(hardware: &Hardware, replays: &mut [Replay], mut measure: impl FnMut(&mut Replay) -> Result<Vec<Case>>) -> Result<()> {
+fn serve_turns(
+    hardware: &Hardware,
+    replays: &mut [Replay],
+    mut measure: impl FnMut(&mut Replay) -> Result<Vec<Case>>,
+) -> Result<()> {
     println!("{hardware}");
     for line in std::io::stdin().lines() {
         let tokens: usize = line?.parse()?;
-        let replay = replays.iter_mut().find(|replay| replay.tokens == tokens).context("that size is not in --batch")?;
+        let replay =
+            replays.iter_mut().find(|replay| replay.tokens == tokens).context("that size is not in --batch")?;
         println!("{}", serde_json::to_string(&measure(replay)?[0])?);
     }
     Ok(())

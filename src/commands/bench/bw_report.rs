@@ -108,11 +108,19 @@ impl Report {
     }
 
     pub fn tables(&self) -> Vec<Table> {
-        let title = if self.no_gpu.is_some() { "Ceilings (no GPU was found, so only the CPU side is measured)" } else { "Ceilings" };
+        let title = if self.no_gpu.is_some() {
+            "Ceilings (no GPU was found, so only the CPU side is measured)"
+        } else {
+            "Ceilings"
+        };
         let mut ceilings = Table::new(title, &["path", "GB/s"]);
         let Ceilings { read_gbps, to_gpu_gbps, from_gpu_gbps } = self.ceilings;
-        let paths = [("memory read", Some(read_gbps)), ("link to the GPU", to_gpu_gbps), ("link from the GPU", from_gpu_gbps)];
-        paths.iter().filter(|path| path.1.is_some()).for_each(|(path, rate)| ceilings.row([path.to_string(), figure(*rate)]));
+        let paths =
+            [("memory read", Some(read_gbps)), ("link to the GPU", to_gpu_gbps), ("link from the GPU", from_gpu_gbps)];
+        paths
+            .iter()
+            .filter(|path| path.1.is_some())
+            .for_each(|(path, rate)| ceilings.row([path.to_string(), figure(*rate)]));
         let mut tables = vec![ceilings];
         let title = |case: &Case| format!("{}; {}, threads={}", case.geometry(), case.kernel(), case.threads);
         for (title, cases) in self.grouped(title) {

@@ -22,8 +22,10 @@ const ROUNDS: usize = 5;
 /// GB/s of plain copies between pinned memory and the card: [to it, from it].
 pub fn ceilings(device: &Device) -> Result<[f64; 2]> {
     let (host, card, stream) = (device.pinned(COPY_BYTES)?, device.allocate(COPY_BYTES)?, device.stream()?);
-    let ways =
-        [Transfer::ToDevice { to: card.ptr(), from: host.host() }, Transfer::ToHost { to: host.host(), from: card.ptr() }];
+    let ways = [
+        Transfer::ToDevice { to: card.ptr(), from: host.host() },
+        Transfer::ToHost { to: host.host(), from: card.ptr() },
+    ];
     // SAFETY: both buffers have that size, and outlive the wait in `time`.
     let copy = |way: usize| Ok(stream.time(|| unsafe { stream.copy(ways[way], COPY_BYTES) })?.as_secs_f64());
     let seconds = interleave(ways.len(), ROUNDS, copy)?;
@@ -91,6 +93,7 @@ impl Burst {
     /// With a `cpu`, it computes every miss; without, every miss is fetched.
     fn new(sides: &Sides, layers: &[Arc<Records>], top_k: usize, cpu: Option<CpuExecutor>) -> Result<Self> {
         let (spec, device, mut options) = (&layers[0].spec, sides.device, sides.options.clone());
+        options.workspace_bytes = Some(0);
         options.slots = Some(top_k.min(spec.experts / 2).max(1));
         (options.backend, options.fetch_fraction) =
             if cpu.is_some() { (Backend::Hybrid, Some(0.0)) } else { (Backend::Offload, None) };
@@ -100,7 +103,8 @@ impl Burst {
         buffers.x.write(0, &sample.x)?;
         buffers.weights.write(0, &sample.weights)?;
         let (stream, all) = (device.stream()?, buffers.step(STEPS, top_k));
-        let steps: Vec<_> = (0..STEPS).map(|step| (step % layers.len(), all.chunk(step..step + 1, spec.hidden))).collect();
+        let steps: Vec<_> =
+            (0..STEPS).map(|step| (step % layers.len(), all.chunk(step..step + 1, spec.hidden))).collect();
         let capturable = executor.report()?.capturable;
         let graph = capturable.then(|| stream.capture(|| enqueue(&mut executor, &steps, &stream))).transpose()?;
         Ok(Self { graph, executor, buffers, steps, stream, experts: spec.experts, routed: 0 })
@@ -143,5 +147,7 @@ impl Burst {
 
 fn enqueue(executor: &mut GpuExecutor, steps: &[(usize, DeviceStep)], stream: &Stream) -> ftgen_runtime::Result<()> {
     // SAFETY: the steps lie in a burst's buffers, and a burst waits for its stream whenever it has run.
-    steps.iter().try_for_each(|(layer, step)| unsafe { executor.submit(*layer, step, stream).and_then(|()| executor.finish(stream)) })
+    steps.iter().try_for_each(|(layer, step)| unsafe {
+        executor.submit(*layer, step, stream).and_then(|()| executor.finish(stream))
+    })
 }

@@ -8,17 +8,18 @@ use ftgen_runtime::gpu::driver::{Buffer, Device};
 use ftgen_runtime::gpu::prefill::{MOST_WORKSPACE_BYTES, PrefillKernels};
 use rayon::prelude::*;
 
+use super::precompile;
 use super::sweep::{Rig, Variant};
-use crate::commands::bench::resident::Steps;
+use crate::commands::bench::resident::{ResidentLayer, Steps};
 
 /// Replays of a graph in a turn. A card's times hardly vary.
 const REPLAYS: usize = 3;
 
 pub struct GpuRig<'a> {
-    pub device: &'a Device,
-    pub key: &'a Key,
-    pub batches: &'a [usize],
-    pub steps: Vec<Steps<'a>>,
+    device: &'a Device,
+    key: &'a Key,
+    batches: &'a [usize],
+    steps: Vec<Steps<'a>>,
 }
 
 pub enum GpuKernels {
@@ -26,12 +27,22 @@ pub enum GpuKernels {
     Prefill(PrefillKernels, Buffer),
 }
 
+impl<'a> GpuRig<'a> {
+    pub fn new(device: &'a Device, key: &'a Key, layer: &'a ResidentLayer, batches: &'a [usize]) -> Result<Self> {
+        let steps = batches.iter().map(|&tokens| layer.steps(tokens)).collect::<Result<_>>()?;
+        Ok(Self { device, key, batches, steps })
+    }
+}
+
 impl Rig for GpuRig<'_> {
     type Kernels = GpuKernels;
 
     fn compile(&self, variants: &[Variant]) -> Vec<Result<GpuKernels>> {
         let Self { device, key, .. } = *self;
-        let build = |variant: &Variant| ftgen_codegen::build_bundle(std::slice::from_ref(key), |_| variant.schedule.clone());
+        let build = |Variant { schedule, .. }: &Variant| {
+            precompile::in_child(key, schedule);
+            ftgen_codegen::build_bundle(std::slice::from_ref(key), |_| schedule.clone())
+        };
         let tokens = self.batches.iter().copied().max().unwrap_or(1);
         let load = |bundle: ftgen_runtime::Result<_>| {
             if key.family == Family::GpuDecode {
@@ -41,7 +52,7 @@ impl Rig for GpuRig<'_> {
             let bytes = kernels.workspace_bytes(tokens, key.problem.layer.top_k).min(MOST_WORKSPACE_BYTES);
             Ok(GpuKernels::Prefill(kernels, device.allocate(bytes)?))
         };
-        variants.par_iter().map(build).collect::<Vec<_>>().into_iter().map(load).collect()
+        variants.par_iter().with_max_len(1).map(build).collect::<Vec<_>>().into_iter().map(load).collect()
     }
 
     fn time(&mut self, kernels: &mut GpuKernels, batch: usize) -> Result<f64> {

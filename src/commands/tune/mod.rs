@@ -2,8 +2,10 @@
 
 mod cpu;
 mod gpu;
+pub mod precompile;
 mod report;
 mod sweep;
+mod switch;
 
 use std::collections::BTreeSet;
 use std::num::NonZeroUsize;
@@ -22,6 +24,7 @@ use self::cpu::CpuRig;
 use self::gpu::GpuRig;
 use self::report::Outcome;
 use self::sweep::{OutOfTime, Rig, Sweep, Variant};
+use self::switch::Switch;
 use super::arguments::{ModelArguments, one_of};
 use super::bench::Common;
 use super::bench::measure::cold_bytes;
@@ -67,6 +70,8 @@ enum Kind {
     Cpu,
     Decode,
     Prefill,
+    /// The batch size at which the GPU turns from decode to prefill kernels
+    Switch,
 }
 
 struct Tuner<'a> {
@@ -98,7 +103,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
     options.isa = wanted.and(Some(Tier::choose(wanted, |_| true)?.0.to_string()));
     let layers = ftgen::kernels::distinct_layers(&ftgen::Model { checkpoint: arguments.model.open()? });
 
-    let mut kinds = vec![Kind::Cpu, Kind::Decode, Kind::Prefill];
+    let mut kinds = vec![Kind::Cpu, Kind::Decode, Kind::Prefill, Kind::Switch];
     kinds.retain(|kind| arguments.kernels.is_empty() || arguments.kernels.contains(kind));
     let device = match (kinds != [Kind::Cpu]).then(|| Device::open(arguments.device)).transpose() {
         Err(error) if arguments.kernels.is_empty() => {
@@ -117,19 +122,24 @@ pub fn run(arguments: Arguments) -> Result<()> {
     let hardware = tuner.hardware()?;
     let jobs: Vec<_> =
         problems.iter().flat_map(|problem| kinds.iter().map(move |kind| (problem.clone(), *kind))).collect();
+    let mut switches = Vec::new();
     for (index, (problem, kind)) in jobs.iter().cloned().enumerate() {
-        // Each gets an equal share of what is left.
-        tuner.deadline = Instant::now() + end.saturating_duration_since(Instant::now()) / (jobs.len() - index) as u32;
+        // Each gets its share of what is left.
+        let weight = |kind| if kind == Kind::Switch { 1 } else { 12 };
+        let weights: u32 = jobs[index..].iter().map(|(_, kind)| weight(*kind)).sum();
+        tuner.deadline = Instant::now() + end.saturating_duration_since(Instant::now()) * weight(kind) / weights;
         match kind {
             Kind::Cpu => tuner.cpu(problem, index == 0)?,
             Kind::Decode => tuner.gpu(Family::GpuDecode, problem, &[1, 8, 32])?,
             Kind::Prefill => tuner.gpu(Family::GpuPrefill, problem, &[512, 4096])?,
+            Kind::Switch => switches.extend(Switch::find(&tuner.device()?, &problem, &hardware, end)?),
         }
     }
     tuner.bar.finish_and_clear();
-    let report = serde_json::json!({ "hardware": hardware, "profile": Profile::path(), "sweeps": tuner.outcomes });
-    let tables: Vec<_> = tuner.outcomes.iter().map(Outcome::table).collect();
-    let charts: Vec<_> = tuner.outcomes.iter().filter_map(Outcome::chart).collect();
+    let report = serde_json::json!({ "hardware": hardware, "profile": Profile::path(), "sweeps": tuner.outcomes, "switches": switches });
+    let tables: Vec<_> = tuner.outcomes.iter().map(Outcome::table).chain(switches.iter().map(Switch::table)).collect();
+    let charts: Vec<_> =
+        tuner.outcomes.iter().filter_map(Outcome::chart).chain(switches.iter().map(Switch::chart)).collect();
     tracing::info!("the profile is {}", Profile::path().display());
     arguments.common.finish(hardware, &report, &tables, &charts)
 }
@@ -143,6 +153,10 @@ fn progress(budget: Duration) -> ProgressBar {
 impl Tuner<'_> {
     fn hardware(&self) -> Result<Hardware> {
         Ok(Hardware::new(&self.options, self.device.as_ref().map(|device| device.info().name.as_str()))?)
+    }
+
+    fn device(&self) -> Result<Device> {
+        self.device.clone().context("there is no GPU")
     }
 
     fn batches(&self, default: &[usize]) -> Vec<usize> {
@@ -207,14 +221,13 @@ impl Tuner<'_> {
     }
 
     fn gpu(&mut self, family: Family, problem: Problem, default_batches: &[usize]) -> Result<()> {
-        let (device, batches) = (self.device.clone().context("there is no GPU")?, self.batches(default_batches));
+        let (device, batches) = (self.device()?, self.batches(default_batches));
         let key = Key { family, problem, target: device.info().target.name.clone() };
         let mut layer = None;
         self.schedule(&key, &batches, || {
             let layer =
                 layer.insert(ResidentLayer::new(&device, &key.problem.layer, model_experts(&key.problem.layer)?)?);
-            let steps = batches.iter().map(|&tokens| layer.steps(tokens)).collect::<Result<_>>()?;
-            Ok(GpuRig { device: &device, key: &key, batches: &batches, steps })
+            GpuRig::new(&device, &key, layer, &batches)
         })
     }
 

@@ -49,8 +49,11 @@ impl Outcome {
     pub fn chart(&self) -> Option<Chart> {
         let fate = |trial: &Trial| if trial.kept { "kept" } else { "not kept" }.to_owned();
         let point = |trial: &Trial| Some((fate(trial), trial.variant.chars().take(24).collect(), trial.speed_up?));
-        let is_last = |(index, trial): &(usize, &Trial)| self.trials[index + 1..].iter().all(|later| later.variant != trial.variant);
-        let points: Vec<_> = self.trials.iter().enumerate().filter(is_last).filter_map(|(_, trial)| point(trial)).collect();
+        let is_last = |(index, trial): &(usize, &Trial)| {
+            self.trials[index + 1..].iter().all(|later| later.variant != trial.variant)
+        };
+        let points: Vec<_> =
+            self.trials.iter().enumerate().filter(is_last).filter_map(|(_, trial)| point(trial)).collect();
         let (title, level) = (self.kernel.clone(), Some(("the best before it".into(), 1.0)));
         (!points.is_empty()).then(|| Chart { title, y_label: "speed-up", bars: true, points, level, x_label: "" })
     }

@@ -96,7 +96,19 @@ impl<R: Rig> Sweep<R> {
         }
         let (bits, batches, best_us) = (rig.reproducible_bits(&mut kernels)?, batches.to_vec(), default_us.clone());
         let default = (default, kernels);
-        Ok(Self { rig, batches, rounds, deadline, default, winner: None, truths, bits, default_us, best_us, trials: vec![] })
+        Ok(Self {
+            rig,
+            batches,
+            rounds,
+            deadline,
+            default,
+            winner: None,
+            truths,
+            bits,
+            default_us,
+            best_us,
+            trials: vec![],
+        })
     }
 
     pub fn best(&self) -> &Variant {
