@@ -6,6 +6,7 @@ mod emulator;
 mod hip;
 mod machine_code;
 mod prelude;
+mod serving;
 
 use ftgen_runtime::gpu::driver::Target;
 

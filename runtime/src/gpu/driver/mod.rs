@@ -53,6 +53,8 @@ pub struct DeviceInfo {
     pub shared_bytes: u32,
     pub l2_bytes: usize,
     pub memory_bytes: usize,
+    /// ftgen has not been tried on such hardware, so an executor checks its kernels before it serves.
+    pub unproven: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -5,6 +5,7 @@ mod host_step;
 mod pinning;
 mod prompts;
 mod report;
+mod self_check;
 mod staging;
 
 use std::sync::Arc;
@@ -83,6 +84,19 @@ impl GpuExecutor {
         options: &Options,
     ) -> Result<Self> {
         check_options(options, cpu.is_some())?;
+        if device.info().unproven {
+            self_check::run(device, bundle, &layers, options)?;
+        }
+        Self::unchecked(device, bundle, layers, cpu, options)
+    }
+
+    fn unchecked(
+        device: &Device,
+        bundle: &Bundle,
+        layers: Vec<Arc<Records>>,
+        cpu: Option<CpuExecutor>,
+        options: &Options,
+    ) -> Result<Self> {
         let mut problems = Vec::new();
         let mut classify = |records: Arc<Records>| {
             let problem = Problem { layer: records.spec.clone(), precision: options.precision };

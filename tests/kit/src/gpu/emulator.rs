@@ -164,6 +164,7 @@ impl Emulator {
             shared_bytes: shared_kib << 10,
             l2_bytes: 1 << 20,
             memory_bytes: 16 << 30,
+            unproven: false,
         };
         let emulator = Self { info, state: Mutex::default(), failure: Arc::default() };
         emulator.state().queues.insert(Handle(0), Queue::new(emulator.failure.clone()));

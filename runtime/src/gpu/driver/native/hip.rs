@@ -94,11 +94,15 @@ const LIBRARY: Wanted =
 
 /// Card `index`, or the calling thread's current one.
 pub fn open(index: Option<usize>) -> DriverResult<Device> {
-    open_library(&libraries::find(&LIBRARY).map_err(|reason| DriverError::new("the driver", reason))?, index)
+    open_library(&libraries::find(&LIBRARY).map_err(no_driver)?, index)
+}
+
+fn no_driver(reason: String) -> DriverError {
+    DriverError::new("no driver", reason)
 }
 
 pub fn open_library(path: &Path, index: Option<usize>) -> DriverResult<Device> {
-    let api = Api::new(libraries::open(path).map_err(|reason| DriverError::new("the driver", reason))?, Vendor::Hip);
+    let api = Api::new(libraries::open(path).map_err(no_driver)?, Vendor::Hip);
     start(&api, index)?;
     // SAFETY: the pointer is to a local.
     let device = index.map_or_else(|| output(|device| unsafe { api.current_device(device) }), |at| Ok(at as i32))?;

@@ -13,7 +13,7 @@ use api::{Api, Failure, Raw, output};
 
 use super::{
     Allocation, DeviceInfo, DevicePtr, Driver, DriverError, DriverResult, Handle, Launch, Memory, Target, Transfer,
-    Until,
+    Until, Vendor,
 };
 use crate::gpu::compiler;
 
@@ -105,6 +105,7 @@ impl<F: Flavor> Native<F> {
         };
         let info = DeviceInfo {
             name: text(&name),
+            unproven: target.vendor == Vendor::Hip,
             target,
             driver_version,
             multiprocessors: multiprocessors?,
