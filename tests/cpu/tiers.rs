@@ -2,6 +2,7 @@
 
 use ftgen_runtime::reference::Sample;
 use ftgen_testkit::layers::{assert_accurate, assert_same_bits, every_feature, every_format_mixed, mixed, records};
+use rayon::prelude::*;
 
 use super::twins::{self, Tiles};
 use super::*;
@@ -30,7 +31,7 @@ fn uneven(layer: &LayerSpec) -> Sample {
 /// Each layer is within its bound on every path, and has the bits of AVX2 where they are promised.
 fn check(tier: Tier, way: Way, precision: Precision, layers: &[LayerSpec]) {
     let witness = Tier::available().into_iter().rev().find(|tier| !tier.is_portable()).unwrap_or(Tier::best());
-    for layer in layers {
+    layers.par_iter().for_each(|layer| {
         let (records, sample, mut tiles) = (records(layer), uneven(layer), Tiles::new());
         let (step, own_key) = (sample.step(), key(layer, precision, tier));
         let kernels = match way {
@@ -48,7 +49,7 @@ fn check(tier: Tier, way: Way, precision: Precision, layers: &[LayerSpec]) {
             let label = format!("{} on {tier}", layer.format_name());
             assert_same_bits(&reproducible, &forward(&mut witness, &records, &step), &label);
         }
-    }
+    });
 }
 
 macro_rules! tiers {

@@ -87,6 +87,13 @@ fn twin(name: &str, tiles: usize) -> String {
             shuffle("%bytes", "%half = and i32 %i, -16\n%low = and i32 %x0, 15\n%place = or i32 %half, %low")
         }
         "avx512.permvar.qi.512" => shuffle("%bytes", "%place = and i32 %x0, 63"),
+        "avx512.pmultishift.qb.512" => {
+            let body = bytes("c", 1, "zext")
+                + "%word = lshr i32 %i, 3\n%at = getelementptr i64, ptr %x.memory, i32 %word\n%x0 = load i64, ptr %at
+                %by = zext i32 %c0 to i64\n%turned = call i64 @llvm.fshr(i64 %x0, i64 %x0, i64 %by)
+                %r = trunc i64 %turned to i8";
+            define("%bytes", "%bytes %c, %bytes %x", lanewise("%bytes", "i8", &["%bytes %c", "%bytes %x"], &body))
+        }
         "neon.tbl1.v16i8" => shuffle("<16 x i8>", "%place = freeze i32 %x0"),
         "avx2.gather.d.d.256" => gather("%words %old, ptr %t, %words %x, %words %all, i8 %four"),
         "avx512.mask.gather.dpi.512" => gather("%words %old, ptr %t, %words %x, %mask %all, i32 %four"),

@@ -19,6 +19,8 @@ pub struct FloatFormat {
     walk: Walk,
     float: Float,
     bits: usize,
+    /// The columns in a vector of widened weights.
+    span: usize,
     codes_offset: usize,
     groups: usize,
     /// A block's scales, group by group; none if the format has none.
@@ -30,9 +32,8 @@ pub struct FloatFormat {
 }
 
 impl FloatFormat {
-    /// For matrices of one format.
-    pub fn new(symbol: String, float: Float, matrices: &[&MatrixLayout], settings: &Settings) -> Self {
-        let (format, layout, mut graph) = (&matrices[0].spec.format, &matrices[0].block, Graph::default());
+    pub fn new(symbol: String, float: Float, matrix: &MatrixLayout, settings: &Settings) -> Self {
+        let (format, layout, mut graph) = (&matrix.spec.format, &matrix.block, Graph::default());
         let groups = Decoder::groups(format);
         let scale = |index: usize| {
             let reader = &BlockReader { layout, granule: index / groups };
@@ -41,14 +42,15 @@ impl FloatFormat {
             factors.into_iter().flatten().reduce(|scale, outer| graph.float(FloatOp::Mul, scale, outer))
         };
         let scales: Vec<_> = (0..GRANULES * groups).filter_map(scale).collect();
-        let mut printer = Printer::new(&graph, "header", "");
+        let mut printer = Printer::new(&graph, "header");
         let scales = scales.into_iter().map(|scale| printer.typed(scale, Type::Floats)).collect();
-        let walk = Walk::new(matrices, settings.isa.lanes, settings.streams);
+        let walk = Walk::new(layout, settings.isa.lanes, settings.streams);
         Self {
             name: format.name.clone(),
             input: Input::f32(),
             most_inputs: settings.most_routes,
             bits: float.bits(),
+            span: if matches!(float, Float::F32 | Float::Bf16) { 1 } else { 2 },
             codes_offset: layout.codes_offset,
             panel_prefetches: Self::is_panel(format).then(|| walk.whole_tiles().prefetches(1, 1).remove(0)),
             scales: printer.finish(scales),

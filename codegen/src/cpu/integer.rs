@@ -4,6 +4,7 @@ use ftgen_formats::{Codes, MatrixLayout, Role};
 use serde::Serialize;
 
 use super::Settings;
+use super::codebook::Codebook;
 use super::input::Input;
 use super::isa::Dot;
 use super::print::{Printer, Type, splat};
@@ -21,7 +22,7 @@ pub struct IntegerFormat {
     groups: usize,
     min: bool,
     zero: bool,
-    grid: Vec<i32>,
+    codebook: Option<Codebook>,
     #[serde(flatten)]
     bytes: Bytes,
     /// What a decoded granule consists of, as a function's parameters.
@@ -81,6 +82,10 @@ impl Bytes {
         Self { offset, signed, multiply, run }
     }
 
+    fn table(self, values: [i8; 16]) -> [i8; 16] {
+        values.map(|value| (i32::from(value) - self.offset) as i8)
+    }
+
     /// A granule's eight quads, and the table to look them up in, if any.
     fn quads(self, decoder: &mut Decoder) -> (Vec<Value>, Option<[i8; 16]>) {
         let operand = decoder.operand();
@@ -95,7 +100,7 @@ impl Bytes {
             }
             Operand::Nibbles { words, table } => {
                 let quads = words.into_iter().flat_map(|word| [word, graph.int_by(IntOp::Shr, word, 4)]);
-                (quads.collect(), Some(table.map(|value| (i32::from(value) - self.offset) as i8)))
+                (quads.collect(), Some(self.table(table)))
             }
             Operand::Floats { .. } => unreachable!("floats have kernels of their own"),
         }
@@ -103,17 +108,20 @@ impl Bytes {
 }
 
 impl IntegerFormat {
-    /// For matrices of one format.
-    pub fn new(symbol: String, matrices: &[&MatrixLayout], settings: &Settings) -> Self {
-        let (format, layout) = (&matrices[0].spec.format, &matrices[0].block);
+    pub fn new(symbol: String, matrix: &MatrixLayout, settings: &Settings) -> Self {
+        let (format, layout) = (&matrix.spec.format, &matrix.block);
         let groups = Decoder::groups(format);
         let bytes = Bytes::new(format.codes, settings.isa.dot, groups);
-        let walk = Walk::new(matrices, settings.isa.lanes, settings.streams);
+        let walk = Walk::new(layout, settings.isa.lanes, settings.streams);
         let has = |role| format.field(role).is_some();
         let roles = [("scale", Role::Scale), ("min", Role::Min), ("zero", Role::Zero)];
         let fields = || {
             let present = roles.into_iter().filter(|&(_, role)| role == Role::Scale || has(role));
             present.flat_map(|(name, role)| (0..groups).map(move |group| (name, role, group)))
+        };
+        let codebook = match format.codes {
+            Codes::Codebook(grid) => Some(Codebook::new(grid, bytes.table(grid.table()), matrix, settings.search)),
+            _ => None,
         };
         let grid_symbol = format!("{symbol}.grid");
 
@@ -123,8 +131,17 @@ impl IntegerFormat {
             let mut decoder = Decoder { graph: &mut graph, format, layout, reader: &BlockReader { layout, granule } };
             let (quads, table) = bytes.quads(&mut decoder);
             let fields: Vec<_> = fields().map(|(_, role, group)| decoder.field(role, group).unwrap_or(one)).collect();
-            let mut printer = Printer::new(&graph, &prefix, &grid_symbol);
-            let mut results: Vec<_> = quads.into_iter().map(|quad| look_up(&mut printer, quad, table)).collect();
+            let (mut entries, mut permuted) = (Vec::new(), None);
+            if let Some(codebook) = &codebook {
+                entries = codebook.entries(&mut decoder, granule, settings.isa.lanes);
+                permuted = codebook.permutes.as_ref().map(|permutes| permutes.arguments(codebook.kind, &mut decoder));
+            }
+            let mut printer = Printer::new(&graph, &prefix);
+            (printer.grid, printer.replaced) = (&grid_symbol, entries.into_iter().collect());
+            let mut results = match permuted {
+                Some(arguments) => permute(&mut printer, &symbol, &arguments),
+                None => quads.into_iter().map(|quad| look_up(&mut printer, quad, table)).collect(),
+            };
             results.extend(fields.into_iter().map(|field| printer.typed(field, Type::Floats)));
             Granule { code: printer.finish(Vec::new()).code, results, prefetches }
         };
@@ -137,12 +154,9 @@ impl IntegerFormat {
             most_inputs: settings.most_routes * settings.planes,
             min: has(Role::Min),
             zero: has(Role::Zero),
-            grid: match format.codes {
-                Codes::Codebook(grid) => (0..1 << grid.index_bits()).map(|index| grid.entry(index) as i32).collect(),
-                _ => Vec::new(),
-            },
+            codebook,
             parameters: quads.chain(fields().map(|(name, _, group)| format!("%floats %{name}{group}"))).collect(),
-            block: BlockFields::new(matrices[0]),
+            block: BlockFields::new(matrix),
             symbol,
             walk,
             groups,
@@ -159,12 +173,19 @@ fn look_up(printer: &mut Printer, quad: Value, table: Option<[i8; 16]>) -> Strin
     format!("%words {}", printer.statement(&format!("call %words @lookup(<16 x i8> <{entries}>, {quad})")))
 }
 
+fn permute(printer: &mut Printer, symbol: &str, arguments: &[Value]) -> Vec<String> {
+    let arguments: Vec<_> = arguments.iter().map(|&argument| printer.typed(argument, Type::Words)).collect();
+    let quads = printer.statement(&format!("call [8 x %words] @{symbol}.quads({})", arguments.join(", ")));
+    let quad = |quad| format!("%words {}", printer.statement(&format!("extractvalue [8 x %words] {quads}, {quad}")));
+    (0..8).map(quad).collect()
+}
+
 impl BlockFields {
     fn new(matrix: &MatrixLayout) -> Self {
         let (format, layout, mut graph) = (&matrix.spec.format, &matrix.block, Graph::default());
         let mut decoder = Decoder { graph: &mut graph, format, layout, reader: &BlockReader { layout, granule: 0 } };
         let fields = [Role::BlockScale, Role::BlockMin].map(|role| decoder.field(role, 0));
-        let mut printer = Printer::new(&graph, "block", "");
+        let mut printer = Printer::new(&graph, "block");
         let [scale, min] = fields.map(|field| field.map_or(splat(1.0), |field| printer.operand(field, Type::Floats)));
         Self { code: printer.finish(Vec::new()).code, scale, min }
     }

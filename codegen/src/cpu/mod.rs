@@ -1,24 +1,27 @@
 //! The CPU's kernels: LLVM IR for one layer on one tier.
 
+mod codebook;
 mod float;
 mod gemm;
 mod input;
 mod integer;
 mod isa;
 mod path;
+mod permute;
 mod print;
 mod walk;
 
-use ftgen_formats::{Codes, Format, LINE_BYTES, Projection, RecordLayout};
+use ftgen_formats::{Codes, Format, LINE_BYTES, MatrixLayout, Projection, RecordLayout};
 use ftgen_runtime::abi::KernelStruct;
 use ftgen_runtime::cpu::kernels::{CombineArgs, ExpertArgs, PathPlan, Plan, Quantized, ROUTE_PADDING, Route};
 use serde_json::json;
 
+use self::codebook::Search;
 use self::float::FloatFormat;
 use self::gemm::Gemm;
 use self::input::Input;
 use self::integer::IntegerFormat;
-use self::isa::Isa;
+use self::isa::{Dot, Isa};
 use self::path::{Matrix, Path};
 use self::print::{Printer, Type};
 use crate::graph::activation;
@@ -28,15 +31,24 @@ pub fn knobs(key: &Key) -> Vec<Knob> {
     let mut knobs = vec![
         // A thread prefetches the next window of weights in this many streams. The hardware's own prefetcher follows
         // each, and keeps more lines in flight than one stream does.
-        Knob::new("streams", 4, [1, 2, 4, 8]),
+        Knob::new("streams", 4, [2, 4, 8]),
         // Or, if this is not 0, it prefetches one stream, this many bytes ahead of its reads.
         Knob::new("distance", 0, [0, 1024, 2048, 4096]),
         // 3 prefetches into L1, 2 and 1 into L2, and 0 around the caches.
         Knob::new("locality", 2, [0, 1, 2, 3]),
-        Knob::new("claim", 4, [1, 2, 4, 8]),
+        // A thread claims at most this many tasks for each route that an expert has,
+        Knob::new("claim", 2, [1, 2, 4]),
+        // and at most its share of those that are left, divided by this.
+        Knob::new("portions", 4, [2, 4, 8]),
         Knob::new("token_tile", 64, [16, 32, 64]),
     ];
-    if key.target.parse().is_ok_and(|tier| Gemm::of(&key.problem, &Isa::of(tier)).is_some()) {
+    let Ok(isa) = key.target.parse().map(Isa::of) else { return knobs };
+    // The inputs whose dot products take turns, to hide their latency. Sums of pairs have little.
+    knobs.push(Knob::new("interleave", if isa.dot == Dot::Pairs { 1 } else { 4 }, [1, 2, 4, 8]));
+    if key.problem.layer.matrices().any(|(_, matrix)| matches!(matrix.format.codes, Codes::Codebook(_))) {
+        knobs.push(Search::knob(&isa));
+    }
+    if Gemm::of(&key.problem, &isa).is_some() {
         knobs.push(Knob::new("gemm_from", Gemm::fewest_routes(&key.problem.layer), [4, 8, 16, 32]));
         knobs.push(Knob::new("gemm_tile", 128, [64, 128, 256]));
     }
@@ -46,6 +58,7 @@ pub fn knobs(key: &Key) -> Vec<Knob> {
 /// What a unit's functions have in common.
 struct Settings {
     isa: Isa,
+    search: Search,
     planes: usize,
     streams: usize,
     most_routes: usize,
@@ -61,19 +74,18 @@ struct Formats {
 }
 
 impl Formats {
-    fn find_or_add(&mut self, format: &Format, layout: &RecordLayout, settings: &Settings) -> (String, Input) {
+    fn find_or_add(&mut self, projection: Projection, matrix: &MatrixLayout, settings: &Settings) -> (String, Input) {
+        let format = &matrix.spec.format;
         if let Some((_, symbol, input)) = self.known.iter().find(|known| known.0 == *format) {
             return (symbol.clone(), input.clone());
         }
-        let users: Vec<_> = layout.matrices().filter(|(_, matrix)| matrix.spec.format == *format).collect();
         // Two formats may have one name, and differ in a group's size.
-        let symbol = format!("{}.{}", users[0].0.name(), format.name);
-        let matrices: Vec<_> = users.into_iter().map(|(_, matrix)| matrix).collect();
+        let symbol = format!("{}.{}", projection.name(), format.name);
         let input = match format.codes {
             Codes::Float(float) => {
-                &self.floats.push_mut(FloatFormat::new(symbol.clone(), float, &matrices, settings)).input
+                &self.floats.push_mut(FloatFormat::new(symbol.clone(), float, matrix, settings)).input
             }
-            _ => &self.integers.push_mut(IntegerFormat::new(symbol.clone(), &matrices, settings)).input,
+            _ => &self.integers.push_mut(IntegerFormat::new(symbol.clone(), matrix, settings)).input,
         };
         self.known.push((format.clone(), symbol.clone(), input.clone()));
         (symbol, input.clone())
@@ -87,16 +99,19 @@ pub fn generate(key: &Key, schedule: &Schedule) -> Result<Generated> {
         value => Err(Error::Input(format!("the knob {name} is {value}; it must be {least} to {most}"))),
     };
     let distance = knob("distance", 0, 1 << 20)?;
+    let isa = Isa::of(key.target.parse()?);
+    let searches = knobs.iter().any(|knob| knob.name == "codebook");
     let settings = Settings {
-        isa: Isa::of(key.target.parse()?),
+        search: Search::ALL[if searches { knob("codebook", 0, Search::best(&isa) as i64)? } else { 0 }],
+        isa,
         planes: key.problem.precision.planes(),
         streams: if distance > 0 { 1 } else { knob("streams", 1, 16)? },
         most_routes: knob("token_tile", 1, 128)?,
     };
     let (layout, mut formats) = (RecordLayout::new(layer), Formats::default());
 
-    let matrix = |(projection, matrix): (Projection, &ftgen_formats::MatrixLayout)| {
-        let (function, input) = formats.find_or_add(&matrix.spec.format, &layout, &settings);
+    let matrix = |(projection, matrix)| {
+        let (function, input) = formats.find_or_add(projection, matrix, &settings);
         Matrix::new(projection, matrix, function, input, settings.most_routes)
     };
     let vector = PathPlan {
@@ -111,8 +126,8 @@ pub fn generate(key: &Key, schedule: &Schedule) -> Result<Generated> {
     let gemm = Gemm::of(&key.problem, &settings.isa);
     if gemm.is_some() {
         let (fewest_routes, most_routes) = (knob("gemm_from", 1, 1 << 20)?, knob("gemm_tile", 1, 256)?);
-        let matrix = |(projection, matrix): (Projection, &ftgen_formats::MatrixLayout)| {
-            let function = formats.find_or_add(&matrix.spec.format, &layout, &settings).0 + ".gemm";
+        let matrix = |(projection, matrix)| {
+            let function = formats.find_or_add(projection, matrix, &settings).0 + ".gemm";
             Matrix::new(projection, matrix, function, Input::bf16(), most_routes.next_multiple_of(ROUTE_PADDING))
         };
         let plan = PathPlan {
@@ -138,10 +153,11 @@ pub fn generate(key: &Key, schedule: &Schedule) -> Result<Generated> {
         paths: paths.iter().map(|path| path.plan.clone()).collect(),
         down_tiles: ((window_bytes + layout.down.tile_stride / 2) / layout.down.tile_stride).max(1),
         claim: knob("claim", 1, 64)?,
+        portions: knob("portions", 1, 64)?,
         slot: path::slot(&paths, layer),
     };
     let (graph, result) = activation(layer.activation);
-    let mut printer = Printer::new(&graph, "a", "");
+    let mut printer = Printer::new(&graph, "a");
     let activated = printer.typed(result, Type::Floats);
     let context = json!({
         "title": key.name(),
@@ -169,6 +185,7 @@ pub fn generate(key: &Key, schedule: &Schedule) -> Result<Generated> {
         "first_lines": if distance > 0 { distance } else { window_bytes / settings.streams }.div_ceil(LINE_BYTES),
         "streams": settings.streams,
         "distance": distance,
+        "interleave": knob("interleave", 1, 8)?,
         "locality": knob("locality", 0, 3)?,
     });
     Ok(Generated::new(render("cpu/unit.ll.tera", &context)?, &plan))

@@ -26,7 +26,9 @@ pub struct Printer<'a> {
     /// Keeps these values apart from those of other graphs in the function.
     prefix: &'a str,
     /// The symbol of the codebook.
-    grid: &'a str,
+    pub grid: &'a str,
+    /// Instructions to print in place of these values' own.
+    pub replaced: HashMap<Value, String>,
     code: String,
     printed: HashMap<(Value, Type), String>,
     names: usize,
@@ -44,8 +46,16 @@ pub fn splat(value: f32) -> String {
 }
 
 impl<'a> Printer<'a> {
-    pub fn new(graph: &'a Graph, prefix: &'a str, grid: &'a str) -> Self {
-        Self { graph, prefix, grid, code: String::new(), printed: HashMap::new(), names: 0 }
+    pub fn new(graph: &'a Graph, prefix: &'a str) -> Self {
+        Self {
+            graph,
+            prefix,
+            grid: "",
+            replaced: HashMap::new(),
+            code: String::new(),
+            printed: HashMap::new(),
+            names: 0,
+        }
     }
 
     pub fn finish(self, results: Vec<String>) -> Program {
@@ -68,10 +78,10 @@ impl<'a> Printer<'a> {
         if let Some(name) = self.printed.get(&(value, wanted)) {
             return name.clone();
         }
-        let expression = if own == wanted {
-            self.expression(op)
-        } else {
-            format!("bitcast {} to {}", self.typed(value, own), wanted.name())
+        let expression = match self.replaced.get(&value).cloned() {
+            _ if own != wanted => format!("bitcast {} to {}", self.typed(value, own), wanted.name()),
+            Some(instruction) => instruction,
+            None => self.expression(op),
         };
         let name = self.statement(&expression);
         self.printed.insert((value, wanted), name.clone());

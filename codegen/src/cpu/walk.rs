@@ -1,6 +1,6 @@
 //! How a kernel walks through a tile, and what it prefetches on the way.
 
-use ftgen_formats::{BLOCK, GRANULE, LINE_BYTES, MatrixLayout, TILE_ROWS};
+use ftgen_formats::{BLOCK, BlockLayout, GRANULE, LINE_BYTES, TILE_ROWS};
 use serde::Serialize;
 
 pub const GRANULES: usize = BLOCK / GRANULE;
@@ -11,8 +11,6 @@ pub struct Walk {
     block_bytes: usize,
     /// How far each prefetch stream advances in one pass over a whole block.
     pass_advance: usize,
-    /// The granules in these matrices' short last blocks.
-    short_lengths: Vec<usize>,
     #[serde(skip)]
     streams: usize,
 }
@@ -25,17 +23,15 @@ pub struct Prefetch {
 }
 
 impl Walk {
-    /// For matrices of one format.
-    pub fn new(matrices: &[&MatrixLayout], lanes: usize, streams: usize) -> Self {
-        let block_bytes = matrices[0].block.stride();
-        let short_lengths = matrices.iter().map(|matrix| matrix.columns % BLOCK / GRANULE).filter(|length| *length > 0);
+    pub fn new(layout: &BlockLayout, lanes: usize, streams: usize) -> Self {
+        let block_bytes = layout.stride();
         let pass_advance = block_bytes.div_ceil(TILE_ROWS / lanes * streams);
-        Self { block_bytes, pass_advance, short_lengths: short_lengths.collect(), streams }
+        Self { block_bytes, pass_advance, streams }
     }
 
     /// The walk of a kernel that reads all rows in one pass.
     pub fn whole_tiles(&self) -> Self {
-        Self { pass_advance: self.block_bytes.div_ceil(self.streams), short_lengths: Vec::new(), ..*self }
+        Self { pass_advance: self.block_bytes.div_ceil(self.streams), ..*self }
     }
 
     /// The lines that this many granules of a pass prefetch, dealt evenly into `shares`.

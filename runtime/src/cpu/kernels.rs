@@ -64,8 +64,10 @@ pub struct Plan {
     pub paths: Vec<PathPlan>,
     /// Tiles in a piece of the down matrix.
     pub down_tiles: usize,
-    /// The most tasks that a thread claims at once.
+    /// The most tasks that a thread claims at once, for each route that an expert has.
     pub claim: usize,
+    /// Into how many claims a thread divides its share of the tasks that are left.
+    pub portions: usize,
     pub slot: Slot,
 }
 

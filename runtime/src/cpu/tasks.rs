@@ -133,11 +133,13 @@ impl<'a> Tasks<'a> {
         held.store(IDLE, Release);
     }
 
-    /// Claims several tasks while many are left, to spare the shared counter, and single ones towards a stage's end.
+    /// Claims several tasks while many are left, and single ones towards a stage's end. The more routes an expert has,
+    /// the more it costs each thread that takes part to fetch their inputs, so the longer the claims.
     fn claim(&self, last: usize) -> Range<usize> {
+        let (plan, batch) = (&self.kernels.plan, self.batch);
         let stage_end = [self.first_up, self.first_sum].into_iter().find(|end| last + 1 < *end).unwrap_or(self.end);
-        let plenty = self.kernels.plan.claim;
-        let count = (stage_end.saturating_sub(last) / (2 * plenty * self.progress.0.len())).clamp(1, plenty);
+        let portion = stage_end.saturating_sub(last) / (plan.portions * self.progress.0.len());
+        let count = portion.clamp(1, plan.claim * batch.routes.len() / batch.passes.len());
         let first = self.claimed.0.fetch_add(count, AcqRel);
         first..self.end.min(first + count)
     }
