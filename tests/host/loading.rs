@@ -1,5 +1,7 @@
+use std::process::Command;
+
 use ftgen_codegen::llvm;
-use ftgen_runtime::cpu::object::Object;
+use ftgen_runtime::cpu::object::{Image, Object};
 use ftgen_runtime::cpu::tier::Tier;
 
 /// A table, a vector constant and a call: one of each kind of relocation.
@@ -20,6 +22,11 @@ define i32 @look_up(i64 %index) {
 }
 "#;
 
+/// `look_up(2)`
+fn expected() -> i32 {
+    [1, 20, 300, 4000].map(|mask| 33 ^ mask).iter().sum()
+}
+
 #[test]
 fn every_tier_compiles_repeatably_and_runs_where_it_can() {
     for tier in Tier::ALL {
@@ -33,10 +40,29 @@ fn every_tier_compiles_repeatably_and_runs_where_it_can() {
             // SAFETY: this is the signature in the source above.
             let look_up: extern "C" fn(u64) -> i32 =
                 unsafe { std::mem::transmute(object.function("look_up").unwrap()) };
-            assert_eq!(look_up(2), [1, 20, 300, 4000].map(|mask| 33 ^ mask).iter().sum::<i32>());
+            assert_eq!(look_up(2), expected());
             assert!(object.function("absent").unwrap_err().to_string().contains("absent"));
         }
     }
+}
+
+/// The table lies pages away from the code, so that both halves of its address matter.
+#[test]
+fn arm_relocations_are_right_under_qemu() {
+    let padding = "@padding = constant [21004 x i8] zeroinitializer\n";
+    let image = Image::link(&llvm::compile(&format!("{padding}{KERNEL}"), Tier::Neon).unwrap()).unwrap();
+    let folder = tempfile::tempdir().unwrap();
+    let (start, [bytes, source, program]) =
+        (image.functions["look_up"], ["image", "main.s", "main"].map(|name| folder.path().join(name)));
+    std::fs::write(&bytes, image.bytes).unwrap();
+    let exit_with_result = "mov x8, 93\nsvc 0";
+    let text = format!(
+        ".globl _start\n_start: mov x0, 2\nbl image + {start}\n{exit_with_result}\n.p2align 12\nimage: .incbin {bytes:?}\n"
+    );
+    std::fs::write(&source, text).unwrap();
+    let mut assembler = Command::new("aarch64-linux-gnu-gcc");
+    assert!(assembler.args(["-nostdlib", "-static", "-o"]).args([&program, &source]).status().unwrap().success());
+    assert_eq!(Command::new("qemu-aarch64").arg(program).status().unwrap().code(), Some(expected() % 256));
 }
 
 #[test]

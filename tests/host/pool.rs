@@ -2,8 +2,14 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::Duration;
 
-use ftgen_runtime::cpu::pool::{Phase, Placement, Pool};
+use ftgen_codegen::{Family, Key, Problem, Schedule, build_bundle};
+use ftgen_runtime::Options;
+use ftgen_runtime::cpu::pool::{Placement, Pool};
+use ftgen_runtime::cpu::tier::Tier;
 use ftgen_runtime::cpu::topology::System;
+use ftgen_runtime::cpu::{CpuExecutor, Output};
+use ftgen_runtime::reference::Sample;
+use ftgen_testkit::layers;
 
 fn pool(threads: usize) -> Pool {
     Pool::new(&Placement { threads: Some(threads), ..Placement::default() }).unwrap()
@@ -24,54 +30,79 @@ fn on_every_thread(pool: &mut Pool, job: impl Fn(usize) + Sync) {
     everyone.unwrap();
 }
 
+/// Each worker's thread id.
+fn thread_ids(pool: &mut Pool) -> Vec<usize> {
+    let ids = counters(pool.threads());
+    // SAFETY: the call has no arguments.
+    on_every_thread(pool, |index| ids[index].store(unsafe { libc::gettid() } as usize, Relaxed));
+    ids[1..].iter().map(|id| id.load(Relaxed)).collect()
+}
+
+fn status(id: usize) -> String {
+    let status = std::fs::read_to_string(format!("/proc/self/task/{id}/status")).unwrap();
+    status.lines().filter(|line| line.starts_with("State") || line.contains("ctxt")).collect()
+}
+
+/// Waits until the threads sleep, and have not run for a tenth of a second.
+fn await_sleep(ids: &[usize]) {
+    let statuses = || ids.iter().copied().map(status).collect::<Vec<_>>();
+    let still = (0..100).any(|_| {
+        let before = statuses();
+        std::thread::sleep(Duration::from_millis(100));
+        before.iter().all(|status| status.contains("sleeping")) && statuses() == before
+    });
+    assert!(still, "the workers kept running");
+}
+
 #[test]
-fn each_task_runs_once_and_before_the_next_phase() {
+fn no_thread_runs_a_job_twice_or_after_it_has_returned() {
     // The largest has far more threads than a test machine has cores.
     for threads in [1, 2, 7, 40] {
-        let mut pool = pool(threads);
-        for tasks in 0..300 {
-            let (first, second, runs) = (Phase::new(tasks), Phase::new(tasks), counters(tasks));
+        let (mut pool, open) = (pool(threads), AtomicUsize::new(0));
+        for job in 1..500 {
+            let runs = counters(threads);
+            open.store(job, Relaxed);
             let step = pool.run(|worker| {
-                first.each(worker, |task| assert_eq!(runs[task].fetch_add(1, Relaxed), 0));
-                first.wait(worker);
-                let mut promised = None;
-                second.each_ahead(worker, |task, next| {
-                    assert!(promised.is_none_or(|promised| promised == task));
-                    promised = next;
-                    assert_eq!(runs[tasks - 1 - task].fetch_add(1, Relaxed), 1);
-                });
+                assert_eq!(runs[worker.index()].fetch_add(1, Relaxed), 0);
+                (0..job).for_each(|_| assert_eq!(open.load(Relaxed), job));
             });
+            open.store(0, Relaxed);
             step.unwrap();
-            assert!(runs.iter().all(|runs| runs.load(Relaxed) == 2));
+            assert_eq!(runs[0].load(Relaxed), 1);
         }
     }
 }
 
 #[test]
-fn a_stalled_worker_holds_only_the_task_that_it_claimed() {
-    let (phase, done, stalled) = (Phase::new(100), counters(2), AtomicBool::new(false));
-    let step = pool(2).run(|worker| {
-        worker.wait_until(|| worker.index() == 1 || stalled.load(Relaxed));
-        phase.each(worker, |_| {
-            stalled.store(true, Relaxed);
-            worker.wait_until(|| worker.index() == 0 || done[0].load(Relaxed) == 99);
-            done[worker.index()].fetch_add(1, Relaxed);
-        });
-    });
+fn a_step_does_not_wait_for_a_worker_that_has_lost_its_core() {
+    static HELD: AtomicBool = AtomicBool::new(false);
+    extern "C" fn hold(_: i32) {
+        HELD.store(true, Relaxed);
+        while HELD.load(Relaxed) {
+            std::thread::sleep(Duration::from_millis(1));
+        }
+    }
+    let (records, mut options) = (layers::records(&layers::uniform("q4_0")), Options::default());
+    options.threads = Some(3);
+    let problem = Problem { layer: records.spec.clone(), precision: options.precision };
+    let key = Key { family: Family::Cpu, problem, target: Tier::best().to_string() };
+    let mut executor = CpuExecutor::new(&build_bundle(&[key], |_| Schedule::default()).unwrap(), &options).unwrap();
+    let ids = thread_ids(executor.pool());
+    await_sleep(&ids);
+    // SAFETY: the handler only touches an atomic and sleeps, on a thread of this process.
+    unsafe {
+        libc::signal(libc::SIGUSR1, hold as *const () as usize);
+        libc::syscall(libc::SYS_tgkill, libc::getpid(), ids[0], libc::SIGUSR1);
+    }
+    while !HELD.load(Relaxed) {
+        std::thread::yield_now();
+    }
+    let sample = Sample::new(&records.spec, 5, 0);
+    let mut y = vec![0.0; sample.x.len()];
+    let step = executor.run(&records, &sample.step(), Output::Tokens(&mut y));
+    HELD.store(false, Relaxed);
     step.unwrap();
-    assert_eq!([done[0].load(Relaxed), done[1].load(Relaxed)], [99, 1]);
-}
-
-#[test]
-fn a_phase_does_not_wait_for_a_thread_that_has_no_task() {
-    let (phase, passed) = (Phase::new(10), AtomicBool::new(false));
-    let step = pool(3).run(|worker| {
-        worker.wait_until(|| worker.index() == 0 || passed.load(Relaxed));
-        phase.each(worker, |_| assert_eq!(worker.index(), 0));
-        phase.wait(worker);
-        passed.store(true, Relaxed);
-    });
-    step.unwrap();
+    layers::assert_accurate(&y, &records, &sample.step(), options.precision, "with a worker held");
 }
 
 #[test]
@@ -89,19 +120,8 @@ fn a_panic_is_an_error_and_the_pool_lives_on() {
 
 #[test]
 fn an_idle_pool_sleeps_and_wakes_again() {
-    let (mut pool, ids) = (pool(4), counters(4));
-    // SAFETY: the call has no arguments.
-    on_every_thread(&mut pool, |index| ids[index].store(unsafe { libc::gettid() } as usize, Relaxed));
-    let state = |id: &AtomicUsize| {
-        let status = std::fs::read_to_string(format!("/proc/self/task/{}/status", id.load(Relaxed))).unwrap();
-        status.lines().filter(|line| line.starts_with("State") || line.contains("ctxt")).collect::<String>()
-    };
-    let still = (0..100).any(|_| {
-        let before: Vec<_> = ids[1..].iter().map(state).collect();
-        std::thread::sleep(Duration::from_millis(100));
-        before.iter().all(|state| state.contains("sleeping")) && ids[1..].iter().map(state).eq(before)
-    });
-    assert!(still, "the workers kept running");
+    let mut pool = pool(4);
+    await_sleep(&thread_ids(&mut pool));
     on_every_thread(&mut pool, |_| {});
 }
 

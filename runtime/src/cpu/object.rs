@@ -26,8 +26,10 @@ pub struct Object {
 /// An object's sections, laid out and relocated. It can be made on any machine.
 pub struct Image {
     arch: Arch,
-    bytes: Vec<u8>,
-    functions: HashMap<String, usize>,
+    /// To be placed at a multiple of the page size.
+    pub bytes: Vec<u8>,
+    /// Offsets into the bytes.
+    pub functions: HashMap<String, usize>,
 }
 
 fn refused(cause: impl std::fmt::Display) -> Error {

@@ -1,12 +1,12 @@
 //! The threads that run a step, which may last under 100 µs.
 //!
-//! A job is a closure that every thread may run, the caller first. It is made of [`Phase`]s of small tasks. Threads
-//! claim tasks, and a phase ends when its tasks have, so a slow or sleeping thread only does less of the work.
+//! A job is a closure that every thread may run, and only the caller is sure to. Threads claim its small tasks, and wait
+//! for tasks rather than for each other, so a slow or sleeping thread only does less of the work.
 
 use std::any::Any;
 use std::cell::UnsafeCell;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::JoinHandle;
@@ -16,7 +16,7 @@ pub use super::placement::Placement;
 use super::placement::{Seating, bind_thread};
 use crate::{Error, Result};
 
-/// A waiting thread keeps its core for this long, which is more than the last task of a decode phase takes.
+/// A waiting thread keeps its core for this long, which is more than the last task of a decode step takes.
 const KEEP_CORE: Duration = Duration::from_micros(50);
 /// An idle worker sleeps after this long. It spans the attention between two expert layers: waking costs 50 µs.
 const STAY_AWAKE: Duration = Duration::from_millis(2);
@@ -40,13 +40,6 @@ pub struct Pool {
 pub struct Worker<'a> {
     index: usize,
     shared: &'a Shared,
-}
-
-/// Tasks that may run in any order, and all end before the next phase begins.
-pub struct Phase {
-    tasks: usize,
-    claimed: Padded<AtomicUsize>,
-    finished: Padded<AtomicUsize>,
 }
 
 struct Shared {
@@ -193,61 +186,11 @@ impl Worker<'_> {
     /// Waits for the result of tasks that others have claimed. Unwinds if one of them has panicked.
     pub fn wait_until(&self, ready: impl Fn() -> bool) {
         wait_until(|| {
-            self.leave_if_failed();
+            if self.shared.failed.load(Relaxed) {
+                resume_unwind(Box::new(Abandoned));
+            }
             ready()
         });
-    }
-
-    fn leave_if_failed(&self) {
-        if self.shared.failed.load(Relaxed) {
-            resume_unwind(Box::new(Abandoned));
-        }
-    }
-}
-
-impl Phase {
-    pub fn new(tasks: usize) -> Self {
-        Self { tasks, claimed: Padded::default(), finished: Padded::default() }
-    }
-
-    #[inline]
-    fn claim(&self, worker: &Worker) -> Option<usize> {
-        worker.leave_if_failed();
-        Some(self.claimed.0.fetch_add(1, Relaxed)).filter(|task| *task < self.tasks)
-    }
-
-    /// Runs tasks until none is left to claim. Other threads may still be running theirs.
-    #[inline]
-    pub fn each(&self, worker: &Worker, run: impl FnMut(usize)) {
-        self.finish(std::iter::from_fn(|| self.claim(worker)).map(run).count());
-    }
-
-    /// Like `each`, but claims one task ahead and names it, so that its weights can be prefetched.
-    #[inline]
-    pub fn each_ahead(&self, worker: &Worker, mut run: impl FnMut(usize, Option<usize>)) {
-        let (mut next, mut count) = (self.claim(worker), 0);
-        while let Some(task) = next {
-            // The last round is left to whoever is free first: claimed ahead, it would wait behind a slow thread.
-            let last_round = task + 2 * (worker.shared.inside.len() + 1) > self.tasks;
-            next = if last_round { None } else { self.claim(worker) };
-            run(task, next);
-            count += 1;
-            if last_round {
-                next = self.claim(worker);
-            }
-        }
-        self.finish(count);
-    }
-
-    fn finish(&self, count: usize) {
-        if count > 0 {
-            self.finished.0.fetch_add(count, Release);
-        }
-    }
-
-    /// Returns when every task has finished and its writes are visible. Unwinds if one has panicked.
-    pub fn wait(&self, worker: &Worker) {
-        worker.wait_until(|| self.finished.0.load(Acquire) == self.tasks);
     }
 }
 

@@ -1,11 +1,13 @@
 //! The rate at which a pool's threads can read cold memory, which no expert kernel can beat.
 
+use std::sync::atomic::{AtomicUsize, Ordering};
+
 use anyhow::Result;
 use ftgen_codegen::{llvm, render};
 use ftgen_formats::LINE_BYTES;
 use ftgen_runtime::Options;
 use ftgen_runtime::cpu::object::Object;
-use ftgen_runtime::cpu::pool::{Phase, Placement, Pool};
+use ftgen_runtime::cpu::pool::{Placement, Pool};
 use ftgen_runtime::cpu::tier::Tier;
 use serde::Serialize;
 
@@ -66,10 +68,12 @@ impl Ceiling {
         // An odd number of lines, so that the streams do not share cache sets.
         let span = ((pieces[0].len() / streams / LINE_BYTES - 2) | 1) * LINE_BYTES;
         let tasks = TASKS_PER_THREAD * self.pool.threads();
-        let (phase, first) = (Phase::new(tasks), self.cursor);
+        let claimed = AtomicUsize::new(self.cursor);
         self.cursor += tasks;
+        let claim = || Some(claimed.fetch_add(1, Ordering::Relaxed)).filter(|task| *task < self.cursor);
         // SAFETY: the pieces are of one size, which holds `streams` spans. A prefetch past the end does not fault.
-        let task = |task: usize| unsafe { read(pieces[(first + task) % pieces.len()].as_ptr(), span) };
-        Ok((tasks * streams * span) as f64 / micros(|| self.pool.run(|worker| phase.each(worker, task)))? / 1e3)
+        let task = |task: usize| unsafe { read(pieces[task % pieces.len()].as_ptr(), span) };
+        let time = micros(|| self.pool.run(|_| std::iter::from_fn(claim).for_each(task)))?;
+        Ok((tasks * streams * span) as f64 / time / 1e3)
     }
 }
