@@ -81,11 +81,8 @@ pub(crate) struct LocalFolder(pub PathBuf);
 impl Folder for LocalFolder {
     fn find(&self, name: &str) -> Result<Option<Arc<dyn Data>>> {
         let path = self.0.join(name);
-        if path.try_exists().map_err(CheckpointError::io(&path))? {
-            return Ok(Some(Arc::new(LocalFile::open(&path)?)));
-        }
-        require!(!path.is_symlink(), NotFound, "{name:?} is a link to a missing file; is its download unfinished?");
-        Ok(None)
+        let is_there = path.is_symlink() || path.try_exists().map_err(CheckpointError::io(&path))?;
+        Ok(if is_there { Some(Arc::new(LocalFile::open(&path)?)) } else { None })
     }
 }
 
@@ -98,6 +95,8 @@ pub(crate) struct LocalFile {
 impl LocalFile {
     pub fn open(path: &Path) -> Result<Self> {
         let io = CheckpointError::io(path);
+        let dangles = path.is_symlink() && !path.exists();
+        require!(!dangles, NotFound, "{} is a link to a missing file; is its download unfinished?", path.display());
         // Opening a pipe would wait for a writer.
         let metadata = path.metadata().map_err(&io)?;
         require!(metadata.is_file(), Malformed, "{} is not a regular file", path.display());

@@ -75,6 +75,10 @@ impl Model {
             NotFound,
             "no tensor is named like an expert's, as layers.0.experts.down_proj is"
         );
-        Self::from_plans("memory", tensors.plan(&vec![outline; MAX_LAYERS], &UNKNOWN, Quantization::implied())?)
+        Self::from_plans(
+            "memory",
+            tensors.plan(&vec![outline; MAX_LAYERS], &UNKNOWN, Quantization::implied())?,
+            Vec::new(),
+        )
     }
 }

@@ -1,6 +1,6 @@
 //! An opened model: its expert layers, and the way to their weights.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -35,8 +35,12 @@ pub(crate) enum Weights {
     Synthetic {
         seed: u64,
     },
-    /// A plan for each layer.
-    Stored(Vec<Plan>),
+    Stored {
+        /// One for each layer.
+        plans: Vec<Plan>,
+        /// Also those that hold no experts.
+        shards: Vec<Arc<dyn Data>>,
+    },
     Packed(PackedFile),
 }
 
@@ -63,9 +67,13 @@ impl Model {
         Self::new("synthetic", layers, Weights::Synthetic { seed })
     }
 
-    pub(crate) fn from_plans(architecture: &str, plans: Vec<(Layer, Plan)>) -> Result<Self> {
+    pub(crate) fn from_plans(
+        architecture: &str,
+        plans: Vec<(Layer, Plan)>,
+        shards: Vec<Arc<dyn Data>>,
+    ) -> Result<Self> {
         let (layers, plans) = plans.into_iter().unzip();
-        Self::new(architecture, layers, Weights::Stored(plans))
+        Self::new(architecture, layers, Weights::Stored { plans, shards })
     }
 
     pub(crate) fn new(architecture: &str, layers: Vec<Layer>, weights: Weights) -> Result<Self> {
@@ -100,23 +108,26 @@ impl Model {
         })
     }
 
-    /// The files that hold these layers, each once.
-    fn files(&self, indices: impl IntoIterator<Item = usize>) -> Vec<&Arc<dyn Data>> {
-        let Weights::Stored(plans) = &self.weights else { return Vec::new() };
+    /// The files that hold these layers, each once. The whole model has every shard, so that it opens offline.
+    fn files(&self, indices: BTreeSet<usize>) -> Vec<&Arc<dyn Data>> {
+        let Weights::Stored { plans, shards } = &self.weights else { return Vec::new() };
+        if indices.len() == plans.len() {
+            return shards.iter().collect();
+        }
         let files = indices.into_iter().flat_map(|index| plans[index].files());
         files.map(|file| (Arc::as_ptr(file).addr(), file)).collect::<BTreeMap<_, _>>().into_values().collect()
     }
 
-    /// Whether a canonical path is a file of unpacked experts that this model reads.
+    /// Whether a canonical path is one of the checkpoint's shards.
     pub(crate) fn is_read_from(&self, path: &Path) -> bool {
-        let files = self.files(0..self.layers.len());
+        let files = self.files((0..self.layers.len()).collect());
         files.iter().filter_map(|file| file.path()?.canonicalize().ok()).any(|own| own == path)
     }
 
     /// Downloads the files that these layers still lack, calling `progress(bytes so far, bytes in all)`. It is never
     /// called if nothing is lacking.
     pub fn download(&self, numbers: &[usize], progress: &(dyn Fn(u64, u64) + Sync)) -> Result<()> {
-        let files = self.files(numbers.iter().map(|&number| self.index_of(number)).collect::<Result<Vec<_>>>()?);
+        let files = self.files(numbers.iter().map(|&number| self.index_of(number)).collect::<Result<_>>()?);
         let (total, done) = (files.iter().map(|file| file.missing_bytes()).sum(), AtomicU64::new(0));
         let advance = |bytes| progress(done.fetch_add(bytes, Ordering::Relaxed) + bytes, total);
         files.par_iter().try_for_each(|file| file.download(&advance))
@@ -133,7 +144,7 @@ impl Model {
                 layout.synthesize(seed.rotate_left(32) ^ (number << 16 | expert) as u64, record);
                 Ok(())
             }
-            Weights::Stored(plans) => plans[index].pack(spec, layout, expert, record),
+            Weights::Stored { plans, .. } => plans[index].pack(spec, layout, expert, record),
             Weights::Packed(file) => file.copy_record(index, layout, expert, record),
         }
     }

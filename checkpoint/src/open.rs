@@ -21,7 +21,7 @@ impl Model {
         let model = match preset {
             Some(preset) => preset.open(options),
             None if path.is_dir() => open_folder(path, options),
-            None if path.exists() => open_file(path, options),
+            None if path.exists() || path.is_symlink() => open_file(path, options),
             None => return open_remote(name, options),
         };
         model.and_then(|model| model.check_format(options)).map_err(|error| error.within(name))
@@ -95,7 +95,7 @@ fn open_file(path: &Path, options: &ModelOptions) -> Result<Model> {
     } else if safetensors::starts_a_file(&head) {
         let model = open_folder(folder, options)?;
         let own = model.is_read_from(&path.canonicalize().map_err(CheckpointError::io(path))?);
-        require!(own, BadOptions, "it holds no experts of the model in its folder; name that folder instead");
+        require!(own, BadOptions, "it is no shard of the model in its folder; name that folder instead");
         Ok(model)
     } else if json::starts_an_object(&head) {
         let config = Config::new(json::read(&*file)?)?;
@@ -108,11 +108,6 @@ fn open_file(path: &Path, options: &ModelOptions) -> Result<Model> {
 }
 
 fn open_remote(name: &str, options: &ModelOptions) -> Result<Model> {
-    require!(
-        !Path::new(name).is_symlink(),
-        NotFound,
-        "{name} is a link to a missing file; is its download unfinished?"
-    );
     let Some((repository, file)) = split_hub_id(name) else {
         let presets = preset_names().collect::<Vec<_>>().join(", ");
         let hint =
@@ -122,7 +117,9 @@ fn open_remote(name: &str, options: &ModelOptions) -> Result<Model> {
     let open = || {
         let folder = hub_folder(repository, options)?;
         let Some(name) = file else { return safetensors::open(&*folder, &[], options) };
-        let file = folder.find(name)?.ok_or_else(|| error!(NotFound, "the repository has no such file"))?;
+        let file = folder
+            .find(name)?
+            .ok_or_else(|| error!(NotFound, "there is no such file in the repository or, offline, in the cache"))?;
         gguf::open(&*folder, name, &file, options)
     };
     open().and_then(|model| model.check_format(options)).map_err(|error| error.within(name))

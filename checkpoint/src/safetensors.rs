@@ -27,12 +27,14 @@ pub(crate) fn open(folder: &dyn Folder, others: &[String], options: &ModelOption
     let config = json::find(folder, CONFIG)?.ok_or_else(|| error!(NotFound, "there is no {CONFIG}"))?;
     let config = Config::new(config)?;
     let outlines = config.outlines(options)?;
-    let read = |file: Arc<dyn Data>| read_header(&file).map_err(|error| error.within(file.name()));
-    let tensors = shards(folder, others)?.into_par_iter().map(read).collect::<Vec<_>>();
+    let shards = shards(folder, others)?;
+    let read = |file: &Arc<dyn Data>| read_header(file).map_err(|error| error.within(file.name()));
+    let tensors = shards.par_iter().map(read).collect::<Vec<_>>();
     let tensors = tensors.into_iter().collect::<Result<Vec<_>>>()?;
     let tensors = ExpertTensors::sort(tensors.into_iter().flatten(), outlines.len())?;
     let quantization = if tensors.are_quantized() { quantization(folder, &config)? } else { Quantization::default() };
-    Model::from_plans(&config.architecture, tensors.plan(&outlines, config.family.unwrap_or(&UNKNOWN), quantization)?)
+    let plans = tensors.plan(&outlines, config.family.unwrap_or(&UNKNOWN), quantization)?;
+    Model::from_plans(&config.architecture, plans, shards)
 }
 
 fn shards(folder: &dyn Folder, others: &[String]) -> Result<Vec<Arc<dyn Data>>> {

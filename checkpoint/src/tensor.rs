@@ -127,7 +127,8 @@ const GGUF_STEMS: [(&str, Holds); 4] =
 /// The number of the main stack's layer that a tensor belongs to, and the rest of its name.
 pub(crate) fn split_layer(name: &str) -> Option<(usize, &str)> {
     let numbered = name.strip_prefix("blk.").or_else(|| {
-        let (stack, numbered) = name.split_once("layers.")?;
+        // transformers saves Kimi-K2.5 with `blocks`.
+        let (stack, numbered) = name.split_once("layers.").or_else(|| name.split_once("blocks."))?;
         stack.split_terminator('.').all(|word| STACK_WORDS.contains(&word)).then_some(numbered)
     })?;
     split_number(numbered)

@@ -44,7 +44,7 @@ pub enum Float {
     F32,
     F16,
     Bf16,
-    /// Without its NaN: packing refuses code 0x7F, and here it means 480.
+    /// Without its NaN: packing refuses code 0x7F, which would mean 480.
     E4m3,
     E5m2,
     /// `2^(stored - 127)`; for scales only.

@@ -145,7 +145,7 @@ fn mxfp4(block: &[u8], index: usize, fields: &mut Fields) {
 
 fn nvfp4(block: &[u8], index: usize, fields: &mut Fields) {
     for (scale, &byte) in fields[Scale][4 * index..].iter_mut().zip(&block[..4]) {
-        // The type ignores a scale's sign, and reads the positive NaN as zero.
+        // The type ignores a scale's sign, and reads the positive NaN as zero. Packing refuses the negative one.
         *scale = if byte == 0x7f { 0 } else { u32::from(byte & 0x7f) };
     }
     low_bits::<4, 8>(&block[4..36], &mut fields.codes[64 * index..]);

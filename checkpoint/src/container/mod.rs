@@ -140,11 +140,11 @@ impl<'a> Container<'a> {
     }
 
     fn fp4(&self, codes: &'a Tensor, in_blocks: bool) -> Result<Matrix<'a>> {
-        let part = if in_blocks {
-            self.expect(codes, &[self.rows, self.columns / GRANULE, GRANULE / 2])?;
-            self.part(codes, 4, Arrangement::Rows)
-        } else if matches!(codes.kind, Kind::F4) {
+        let part = if matches!(codes.kind, Kind::F4) {
             self.expect(codes, &[self.rows, self.columns])?;
+            self.part(codes, 4, Arrangement::Rows)
+        } else if in_blocks {
+            self.expect(codes, &[self.rows, self.columns / GRANULE, GRANULE / 2])?;
             self.part(codes, 4, Arrangement::Rows)
         } else {
             self.oriented(codes, [self.rows, self.columns / 2], 4)?

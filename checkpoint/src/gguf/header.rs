@@ -35,6 +35,7 @@ pub(super) enum Value {
 pub(super) struct Header {
     pub keys: HashMap<String, Value>,
     pub tensors: Vec<Tensor>,
+    pub files: Vec<Arc<dyn Data>>,
 }
 
 impl Header {
@@ -47,7 +48,7 @@ impl Header {
         let (tensors, keys) = (reader.count("tensors", MAX_TENSORS)?, reader.count("keys", MAX_KEYS)?);
         let keys = (0..keys).map(|_| Ok((reader.name()?, reader.value()?))).collect::<Result<_>>()?;
         let tensors = (0..tensors).map(|_| reader.tensor(file)).collect::<Result<_>>()?;
-        let mut header = Self { keys, tensors };
+        let mut header = Self { keys, tensors, files: vec![file.clone()] };
 
         let alignment = header.count("general.alignment", 0)?.unwrap_or(32) as u64;
         let usable = alignment.is_power_of_two() && alignment <= MAX_HEADER_BYTES;

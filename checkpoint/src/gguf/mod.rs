@@ -44,7 +44,7 @@ pub(crate) fn open(folder: &dyn Folder, name: &str, file: &Arc<dyn Data>, option
     let outlines = (0..layers).map(|layer| keys.outline(layer, routed.contains(&layer), options));
     // Conversion has undone any transposing and interleaving, as for an unknown family.
     let plans = tensors.plan(&outlines.collect::<Result<Vec<_>>>()?, &UNKNOWN, Quantization::implied())?;
-    Model::from_plans(architecture, plans)
+    Model::from_plans(architecture, plans, header.files)
 }
 
 /// What `name-00001-of-00003.gguf` has before its numbers.
@@ -69,7 +69,9 @@ fn join_shards(folder: &dyn Folder, name: &str, count: usize) -> Result<Header> 
     let mut shards = (0..count).into_par_iter().map(read).collect::<Vec<_>>().into_iter();
     let mut first = shards.next().expect("there are several shards")?;
     for shard in shards {
-        first.tensors.extend(shard?.tensors);
+        let Header { tensors, files, .. } = shard?;
+        first.tensors.extend(tensors);
+        first.files.extend(files);
     }
     let found = first.tensors.len();
     let stated = first.count("split.tensors.count", 0)?.unwrap_or(found);
