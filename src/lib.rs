@@ -23,6 +23,6 @@ pub mod kernels;
 
 pub use ftgen_runtime::{
     Backend, Bundle, DeviceArray, DeviceStep, Dtype, Error, Experts, HostStep, Layer, MemoryTensor, Model,
-    ModelOptions, Options, Precision, Progress, Report, Result,
+    ModelOptions, Options, Precision, Progress, Report, Result, CacheStats, GpuReport, Policy, Pools, Wait, cache,
 };
 pub use kernels::{Targets, build, load, load_with_progress};

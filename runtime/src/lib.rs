@@ -7,6 +7,7 @@
 pub mod abi;
 #[doc(hidden)]
 pub mod bundle;
+pub mod cache;
 #[doc(hidden)]
 pub mod cpu;
 #[doc(hidden)]

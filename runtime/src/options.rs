@@ -185,6 +185,10 @@ pub struct Options {
 }
 
 impl Options {
+    pub(crate) fn deadline(&self) -> std::time::Duration {
+        std::time::Duration::from_millis(self.deadline_ms)
+    }
+
     /// Whether long batches on a GPU go to the grouped GEMM.
     #[doc(hidden)]
     pub fn uses_prefill(&self) -> bool {

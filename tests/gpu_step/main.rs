@@ -1,7 +1,9 @@
 //! The GPU cache, the handshake and the three GPU backends.
 
 mod backends;
+mod commands;
 mod ensure;
 mod faults;
+mod one_by_one;
 mod rig;
 mod serving;

@@ -98,10 +98,10 @@ pub fn round_trips(kernels: &StepKernels, hidden: usize, wait: Wait, rounds: usi
     buffers.x.write(0, &vec![1f32; hidden])?;
     buffers.y.write(0, &vec![0f32; hidden])?;
     let step = buffers.step(1, 1);
-    let parts = Parts { hidden, cpu_ids: step.ids.address, gpu_rows: 0, owned: 0..1, balance: 0 };
+    let parts = Parts { hidden, sources: step.ids.address, gpu_rows: 0, balance: 0 };
     // SAFETY: the buffers outlive the wait.
     let trip = |_| unsafe {
-        handshake.publish(&stream, 0, &step, parts.cpu_ids)?;
+        handshake.publish(&stream, 0, &step, parts.sources)?;
         handshake.combine(&stream, &step, &parts)
     };
     let times = (0..rounds).map(|_| time_chain(&stream, TRIPS, trip)).collect::<Result<_>>()?;

@@ -116,6 +116,8 @@ pub struct SlotCache {
     pub route_slots: Buffer,
     pub gpu_weights: Buffer,
     pub cpu_ids: Buffer,
+    /// For combine: where each route's row is, over all waves.
+    pub sources: Buffer,
     pub fetches: Buffer,
 }
 
@@ -158,6 +160,7 @@ impl SlotCache {
             route_slots: device.zeroed(4 * most_routes)?,
             gpu_weights: device.zeroed(4 * most_routes)?,
             cpu_ids: device.zeroed(4 * most_routes)?,
+            sources: device.zeroed(4 * most_routes)?,
             fetches: device.zeroed(8 * (1 + abi::MOST_FETCHES as usize))?,
         })
     }
@@ -243,6 +246,7 @@ impl SlotCache {
             route_slots: self.route_slots.ptr(),
             gpu_weights: if how.weights { self.gpu_weights.ptr() } else { 0 },
             cpu_ids: self.cpu_ids.ptr(),
+            sources: self.sources.ptr(),
             fetches: self.fetches.ptr(),
             total_stats: if how.stats { self.stats.ptr() } else { 0 },
             layer_stats: self.stats.at((1 + layer) * size_of::<Stats>()),

@@ -75,9 +75,8 @@ impl Cached {
     ) -> Result<(Self, Proved)> {
         let device = &kernels.device;
         let records: Vec<_> = layers.iter().map(|layer| layer.records.clone()).collect();
-        let most = |size: fn(&Records) -> usize| records.iter().map(|layer| size(layer)).fold(0, usize::max);
-        let (tokens, hidden) = (options.max_decode_tokens, most(|layer| layer.spec.hidden));
-        let routes = (tokens * most(|layer| layer.spec.top_k)).max(ftgen_formats::limits::TOP_K);
+        let capacity = Capacity::of(records.iter().map(|layer| &layer.spec), options.max_decode_tokens);
+        let Capacity { tokens, routes, hidden } = capacity;
         let mut cache = SlotCache::new(kernels, options.policy, cached_layers(&records, options.pools), routes)?;
         if let Some(path) = &options.usage {
             for (layer, uses) in usage::read(path, &cache.layers)?.iter().enumerate() {
@@ -86,12 +85,12 @@ impl Cached {
         }
 
         // The handshake's few pages are pinned before the weights can use up a quota.
-        let deadline = Duration::from_millis(options.deadline_ms);
+        let deadline = options.deadline();
         let mut proved = proof::choose(kernels, cpu.is_some().then_some(options.wait))?;
         let mut helper = match (cpu, proved.wait) {
             (Some(executor), Some(wait)) => {
                 let side = Arc::new(Mutex::new(CpuSide { executor, hook: None }));
-                let (capacity, sizes) = (Capacity { tokens, routes, hidden }, records.iter().map(|r| r.spec.hidden));
+                let sizes = records.iter().map(|layer| layer.spec.hidden);
                 let work = compute(side.clone(), records.clone());
                 let handshake = Handshake::new(kernels, capacity, sizes.collect(), wait, deadline, work)?;
                 let balances = device.zeroed(layers.len() * size_of::<Balance>())?;
@@ -306,9 +305,8 @@ impl Cached {
     ///
     /// `step` is what [`Self::submit`] returned.
     pub unsafe fn finish(&self, stream: &Stream, layer: usize, step: &DeviceStep) -> Result<()> {
-        let Records { spec, owned, .. } = &*self.records[layer];
-        let (cpu_ids, gpu_rows) = (self.cache.cpu_ids.ptr(), self.rows.ptr());
-        let parts = Parts { hidden: spec.hidden, cpu_ids, gpu_rows, owned: owned.clone(), balance: 0 };
+        let (sources, gpu_rows) = (self.cache.sources.ptr(), self.rows.ptr());
+        let parts = Parts { hidden: self.records[layer].spec.hidden, sources, gpu_rows, balance: 0 };
         // A slot that the CPU failed to stage holds rubbish, whichever step comes to use it.
         let spoiled = if let Helper::Staging(staging) = &self.helper { staging.handshake.failure_word() } else { 0 };
         // SAFETY: the caller's promise.

@@ -83,7 +83,11 @@ impl GpuExecutor {
         cpu: Option<CpuExecutor>,
         options: &Options,
     ) -> Result<Self> {
-        check_options(options, cpu.is_some())?;
+        match options.backend {
+            Backend::Auto | Backend::Cpu => Err(Error::Input(format!("{} is not a GPU backend", options.backend))),
+            Backend::Hybrid if cpu.is_none() => Err(Error::Input("the hybrid backend needs CPU kernels".into())),
+            _ => check_options(options),
+        }?;
         if device.info().unproven {
             self_check::run(device, bundle, &layers, options)?;
         }
@@ -265,13 +269,10 @@ impl GpuExecutor {
     }
 }
 
-fn check_options(options: &Options, has_cpu: bool) -> Result<()> {
-    let Options { backend, max_decode_tokens, fetch_fraction, deadline_ms, .. } = *options;
-    Err(Error::Input(if matches!(backend, Backend::Auto | Backend::Cpu) {
-        format!("{backend} is not a GPU backend")
-    } else if backend == Backend::Hybrid && !has_cpu {
-        "the hybrid backend needs CPU kernels".into()
-    } else if !(1..=MOST_DECODE_TOKENS).contains(&max_decode_tokens) {
+/// Checks the options that only the GPU uses.
+pub fn check_options(options: &Options) -> Result<()> {
+    let Options { max_decode_tokens, fetch_fraction, deadline_ms, .. } = *options;
+    Err(Error::Input(if !(1..=MOST_DECODE_TOKENS).contains(&max_decode_tokens) {
         format!("max_decode_tokens is {max_decode_tokens}; the limit is 1 to {MOST_DECODE_TOKENS}")
     } else if let Some(fraction) = fetch_fraction.filter(|fraction| !(0.0..=1.0).contains(fraction)) {
         format!("the fetch fraction is {fraction}; it must be from 0 to 1")

@@ -62,7 +62,7 @@ impl Staging {
     pub unsafe fn stage(&self, stream: &Stream, layer: usize, cache: &SlotCache) -> Result<Source> {
         let list = DeviceArray { address: cache.fetches.ptr(), dtype: Dtype::F32 };
         let step = DeviceStep { tokens: 1, top_k: 2 * (1 + self.records), x: list, ids: list, weights: list, y: list };
-        let parts = Parts { hidden: 0, cpu_ids: list.address, gpu_rows: 0, owned: 0..0, balance: 0 };
+        let parts = Parts { hidden: 0, sources: 0, gpu_rows: 0, balance: 0 };
         // SAFETY: the list has that many words, and a step with no values writes nothing.
         unsafe {
             self.handshake.publish(stream, layer, &step, list.address)?;

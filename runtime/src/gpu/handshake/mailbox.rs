@@ -13,6 +13,8 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
+use ftgen_formats::{LayerSpec, limits};
+
 use crate::gpu::driver::{Buffer, Device};
 use crate::gpu::step::abi::{Answer, GATE_OPEN, RequestHeader};
 use crate::{HostStep, Result};
@@ -26,6 +28,17 @@ pub struct Capacity {
     pub tokens: usize,
     pub routes: usize,
     pub hidden: usize,
+}
+
+impl Capacity {
+    /// For so many tokens of any of these layers, and for one token with any number of routes.
+    pub fn of<'a>(layers: impl Iterator<Item = &'a LayerSpec>, tokens: usize) -> Self {
+        layers.fold(Self { tokens, routes: limits::TOP_K, hidden: 0 }, |most, layer| Self {
+            tokens,
+            routes: most.routes.max(tokens * layer.top_k),
+            hidden: most.hidden.max(layer.hidden),
+        })
+    }
 }
 
 /// A step's routes for the CPU.

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use super::{Capacity, Handshake, Request};
 use crate::gpu::driver::Stream;
 use crate::gpu::executor::StepBuffers;
-use crate::gpu::step::abi::CombineArguments;
+use crate::gpu::step::abi::{CombineArguments, FROM_GPU};
 use crate::gpu::step::{Parts, StepKernels};
 use crate::{Error, Result, Wait};
 
@@ -61,10 +61,9 @@ pub fn choose(kernels: &StepKernels, wanted: Option<Wait>) -> Result<Proved> {
 fn prove(kernels: &StepKernels, wait: Option<Wait>, captured: bool) -> Result<()> {
     let (device, stream) = (&kernels.device, kernels.device.stream()?);
     let (buffers, gpu_rows) = (StepBuffers::new(device, HIDDEN, 2)?, device.zeroed(8 * HIDDEN)?);
-    let (step, cpu_ids) = (buffers.step(1, 2), device.upload(&[-1, -1])?);
-    buffers.ids.write(0, &[0, -1])?;
+    let (step, sources) = (buffers.step(1, 2), device.upload(&[FROM_GPU as i32, -1])?);
     buffers.weights.write(0, &[1f32, 3.0])?;
-    let parts = Parts { hidden: HIDDEN, cpu_ids: cpu_ids.ptr(), gpu_rows: gpu_rows.ptr(), owned: 0..2, balance: 0 };
+    let parts = Parts { hidden: HIDDEN, sources: sources.ptr(), gpu_rows: gpu_rows.ptr(), balance: 0 };
 
     let capacity = Capacity { tokens: 1, routes: 2, hidden: HIDDEN };
     let start = |wait| Handshake::new(kernels, capacity, vec![HIDDEN], wait, DEADLINE, Box::new(answer_late));
@@ -74,7 +73,7 @@ fn prove(kernels: &StepKernels, wait: Option<Wait>, captured: bool) -> Result<()
         let Some(handshake) = &handshake else {
             return kernels.combine(&stream, &step, &parts, CombineArguments::default());
         };
-        handshake.publish(&stream, 0, &step, cpu_ids.ptr())?;
+        handshake.publish(&stream, 0, &step, sources.ptr())?;
         handshake.combine(&stream, &step, &parts)
     };
     let graph = captured.then(|| stream.capture(enqueue)).transpose()?;
@@ -84,14 +83,14 @@ fn prove(kernels: &StepKernels, wait: Option<Wait>, captured: bool) -> Result<()
         let values: [f32; HIDDEN] = std::array::from_fn(|column| (100 * round + column + 1) as f32);
         buffers.x.write(0, &values)?;
         gpu_rows.write(0, &values)?;
-        cpu_ids.write(4, &[if cpu_route { 1 } else { -1 }])?;
+        sources.write(4, &[if cpu_route { 1 } else { -1 }])?;
         // SAFETY: as above.
         let enqueued = graph.as_ref().map_or_else(enqueue, |graph| Ok(unsafe { stream.replay(graph) }?));
         let started = Instant::now();
         while !stream.is_idle()? {
             if started.elapsed() > 3 * DEADLINE {
                 // Releasing any of these would wait for the stream, or take away what it may yet use.
-                std::mem::forget((graph, handshake, buffers, gpu_rows, cpu_ids, stream, kernels.clone()));
+                std::mem::forget((graph, handshake, buffers, gpu_rows, sources, stream, kernels.clone()));
                 return Err(Error::Device("the stream hung".into()));
             }
             std::thread::yield_now();

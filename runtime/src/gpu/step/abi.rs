@@ -22,6 +22,8 @@ shared_constants! {
     GATE_OPEN = 1;
     /// The holder of an empty slot.
     NOBODY = u32::MAX;
+    /// The source of a route whose row is the GPU's.
+    FROM_GPU = -2i32 as u32;
     /// The fraction 1, in fixed point.
     WHOLE = 1 << 16;
     EXPERT_BITS = ftgen_formats::limits::EXPERTS.ilog2();
@@ -192,6 +194,7 @@ kernel_struct! {
         route_slots: DevicePtr as "i32*",
         gpu_weights: DevicePtr as "void*",
         cpu_ids: DevicePtr as "i32*",
+        sources: DevicePtr as "i32*",
         /// The count, then pairs of a record and its slot.
         fetches: DevicePtr as "uint2*",
         total_stats: DevicePtr as "Stats*",
@@ -238,8 +241,7 @@ kernel_struct! {
         answer: DevicePtr as "const Answer*",
         cpu_rows: DevicePtr as "const uint4*",
         gpu_rows: DevicePtr as "const uint4*",
-        cpu_ids: DevicePtr as "const i32*",
-        ids: DevicePtr as "const void*",
+        sources: DevicePtr as "const i32*",
         y: DevicePtr as "void*",
         balance: DevicePtr as "Balance*",
         fault: DevicePtr as "u32*",
@@ -247,13 +249,10 @@ kernel_struct! {
         spoiled: DevicePtr as "const u32*",
         /// How long to wait for the gate; 0 if the stream has waited.
         spin_ns: u64 as "u64",
-        ids_dtype: u32 as "u32",
         y_dtype: u32 as "u32",
         tokens: u32 as "u32",
         top_k: u32 as "u32",
         hidden: u32 as "u32",
-        first_owned: u32 as "u32",
-        owned: u32 as "u32",
     }
 }
 

@@ -2,7 +2,6 @@
 
 pub mod abi;
 
-use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
@@ -30,12 +29,10 @@ pub struct StepKernels {
 #[derive(Clone, Debug)]
 pub struct Parts {
     pub hidden: usize,
-    /// Per route, -1 unless the row is the CPU's.
-    pub cpu_ids: DevicePtr,
+    /// An i32 per route: an expert if the row is the CPU's, [`abi::FROM_GPU`], or -1 if there is none.
+    pub sources: DevicePtr,
     /// f32 `[routes, hidden]`; 0 if `y` holds their sum already.
     pub gpu_rows: DevicePtr,
-    /// The GPU has rows for the other routes to these experts.
-    pub owned: Range<usize>,
     /// The [`abi::Balance`] that learns from the step, or 0.
     pub balance: DevicePtr,
 }
@@ -111,18 +108,14 @@ impl StepKernels {
     ) -> Result<()> {
         let arguments = CombineArguments {
             gpu_rows: parts.gpu_rows,
-            cpu_ids: parts.cpu_ids,
-            ids: step.ids.address,
+            sources: parts.sources,
             y: step.y.address,
             balance: parts.balance,
             fault: self.fault_word(),
-            ids_dtype: step.ids.dtype as u32,
             y_dtype: step.y.dtype as u32,
             tokens: step.tokens as u32,
             top_k: step.top_k as u32,
             hidden: parts.hidden as u32,
-            first_owned: parts.owned.start as u32,
-            owned: parts.owned.len() as u32,
             ..cpu
         };
         let blocks = (step.tokens * parts.hidden / 4).div_ceil(abi::COMBINE_THREADS as usize) as u32;
