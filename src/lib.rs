@@ -22,7 +22,7 @@ pub mod embed;
 pub mod kernels;
 
 pub use ftgen_runtime::{
-    Backend, Bundle, DeviceArray, DeviceStep, Dtype, Error, Experts, HostStep, Layer, MemoryTensor, Model,
-    ModelOptions, Options, Precision, Progress, Report, Result, CacheStats, GpuReport, Policy, Pools, Wait, cache,
+    Backend, Bundle, CacheStats, DeviceArray, DeviceStep, Dtype, Error, Experts, GpuReport, HostStep, Layer,
+    MemoryTensor, Model, ModelOptions, Options, Policy, Pools, Precision, Progress, Report, Result, Wait, cache,
 };
 pub use kernels::{Targets, build, load, load_with_progress};

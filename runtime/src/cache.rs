@@ -107,8 +107,10 @@ impl CacheKernels {
         }
         let specs: Vec<_> = model.chosen_layers(options)?.into_iter().map(|layer| layer.spec.clone()).collect();
         let widest = specs.iter().max_by_key(|spec| spec.experts).ok_or(Error::Input("no layer is chosen".into()))?;
-        let kernels = StepKernels::new(device, bundle, &Problem { layer: widest.clone(), precision: options.precision })?;
-        let layer = |spec| Ok(CachedLayer { owned: load::owned(spec, options)?, experts: spec.experts, pool: 0, record_bytes });
+        let kernels =
+            StepKernels::new(device, bundle, &Problem { layer: widest.clone(), precision: options.precision })?;
+        let layer =
+            |spec| Ok(CachedLayer { owned: load::owned(spec, options)?, experts: spec.experts, pool: 0, record_bytes });
         let capacity = Capacity::of(specs.iter(), options.max_decode_tokens);
         let layers = specs.iter().map(layer).collect::<Result<_>>()?;
         let mut cache = SlotCache::new(&kernels, options.policy, layers, capacity.routes)?;
@@ -126,14 +128,21 @@ impl CacheKernels {
         let proved = proof::choose(&self.kernels, Some(self.options.wait))?;
         proved.fallbacks.iter().for_each(|fallback| tracing::warn!("{fallback}"));
         let (wait, hidden) = (proved.wait.unwrap_or_default(), self.hidden.clone());
-        let handshake = Handshake::new(&self.kernels, self.capacity, hidden, wait, self.options.deadline(), Box::new(work))?;
+        let handshake =
+            Handshake::new(&self.kernels, self.capacity, hidden, wait, self.options.deadline(), Box::new(work))?;
         self.cpu = Some((handshake, proved));
         Ok(wait)
     }
 
     /// In one launch: updates the cache, picks at most 512 misses to fetch, and splits the routes. Slots that the step
     /// uses are never evicted. It reads the step's ids and weights.
-    pub unsafe fn ensure(&mut self, layer: usize, step: &DeviceStep, options: EnsureOptions, stream: *mut c_void) -> Result<Split> {
+    pub unsafe fn ensure(
+        &mut self,
+        layer: usize,
+        step: &DeviceStep,
+        options: EnsureOptions,
+        stream: *mut c_void,
+    ) -> Result<Split> {
         let how = Ensure { clamp: options.clamp, stats: options.stats, weights: true, ..Ensure::new(options.fetch) };
         // SAFETY: the caller's promise; the step is within the capacity.
         unsafe { self.cache.ensure(&self.admit(layer, step, stream)?, layer, step, &how) }?;
@@ -188,7 +197,9 @@ impl CacheKernels {
             return Err(Error::Input(format!("no layer {layer} among {}", self.hidden.len())));
         }
         if step.tokens > tokens || step.tokens * step.top_k > routes {
-            return Err(Error::Input(format!("a step may have {tokens} tokens and {routes} routes; raise max_decode_tokens")));
+            return Err(Error::Input(format!(
+                "a step may have {tokens} tokens and {routes} routes; raise max_decode_tokens"
+            )));
         }
         // SAFETY: the caller's promise.
         Ok(unsafe { self.kernels.device.adopt_stream(stream as usize) })
