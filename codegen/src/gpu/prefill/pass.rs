@@ -91,8 +91,8 @@ impl<'a> Pass<'a> {
     fn shared_bytes(&self, shape: Shape, stages: usize) -> usize {
         let weights = 4 * run_words(&self.matrices[0].spec.format) * 64 + self.header_stride();
         let stage = shape.height * 8 * self.run() + 2 * shape.warps * weights + 16;
-        let slot = size_of::<Tile>() + shape.height / shape.planes * size_of::<Route>();
-        (stages * stage + self.slots(stages) * slot).next_multiple_of(1024)
+        let slot = size_of::<Tile>() + 16 + shape.height / shape.planes * size_of::<Route>();
+        (stages * stage + self.slots(stages) * slot + 16).next_multiple_of(1024)
     }
 
     /// Whether rows come from a staged row per token rather than per route.

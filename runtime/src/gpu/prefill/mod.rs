@@ -128,8 +128,8 @@ impl PrefillKernels {
         &self.passes[self.passes.len() - 1]
     }
 
-    /// The sizes of `routes`, `tiles`, `segments`, `staged`, `gate`, `hidden` and `rows`.
-    fn regions(&self, tokens: usize, top_k: usize) -> [usize; 7] {
+    /// The sizes of `routes`, `tiles`, `segments`, `claims`, `staged`, `gate`, `hidden` and `rows`.
+    fn regions(&self, tokens: usize, top_k: usize) -> [usize; 8] {
         let (layer, routes) = (&self.problem.layer, tokens * top_k);
         let (element, padded) = (2 * self.problem.precision.planes(), self.down().plan.padded_columns);
         let padding_tiles = (self.strategy.threshold() as usize).div_ceil(self.tile_routes);
@@ -140,6 +140,7 @@ impl PrefillKernels {
             routes * size_of::<Route>(),
             tiles * size_of::<Tile>(),
             4 * (2 * layer.experts + 2),
+            4,
             element * reading_x.iter().map(input).max().unwrap_or(0),
             4 * routes * padded * (reading_x.len() - 1),
             element * routes * padded,
@@ -173,7 +174,7 @@ impl PrefillKernels {
             return Err(Error::Input("the prefill kernels take one layer's experts and give whole tokens".into()));
         }
         let mut next = workspace.address;
-        let [routes, tiles, segments, staged, gate, hidden, rows] =
+        let [routes, tiles, segments, claims, staged, gate, hidden, rows] =
             self.regions(step.tokens, step.top_k).map(|bytes| {
                 next += bytes as u64;
                 next - bytes as u64
@@ -188,6 +189,7 @@ impl PrefillKernels {
             routes,
             tiles,
             segments,
+            claims,
             staged,
             gate,
             hidden,

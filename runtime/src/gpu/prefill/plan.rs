@@ -90,6 +90,8 @@ kernel_struct! {
         tiles: DevicePtr as "Tile*",
         /// Each segment's first tile, then the numbers of tiles and of sorted routes.
         segments: DevicePtr as "u32*",
+        /// The items that a product's blocks have claimed; 0 between launches.
+        claims: DevicePtr as "u32*",
         staged: DevicePtr as "u8*",
         gate: DevicePtr as "float*",
         hidden: DevicePtr as "u8*",
