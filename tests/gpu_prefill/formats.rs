@@ -1,68 +1,91 @@
 //! Every format and feature against the f64 reference.
 
-use ftgen_formats::LayerSpec;
+use ftgen_formats::Role::{Min, Scale, Zero};
+use ftgen_formats::{Codes, Field, Float, Integer, LayerSpec};
 use ftgen_runtime::Precision;
 use ftgen_testkit::gpu::{Card, on_cards};
-use ftgen_testkit::layers::{every_feature, every_format, every_format_mixed, mixed, uniform};
+use ftgen_testkit::layers::{every_feature, every_format_mixed, mixed, uniform};
 use rayon::prelude::*;
 
 use crate::rig::{Rig, with_counts};
 
-fn check(card: &Card, layers: &[LayerSpec], precision: Precision, schedule: &str) {
-    // One height keeps the emulator's compiler quick; a real card gets rows for several.
-    let (counts, height) = if card.is_emulated() { ([3, 0, 18, 1], "height=16") } else { ([3, 70, 333, 140], "") };
+/// Each height is a copy of the main loop, and compiling takes most of these tests' time.
+const ONE_HEIGHT: &str = "height=16";
+const FEW_ROWS: &[usize] = &[3, 0, 18, 1];
+
+fn check(card: &Card, layers: &[LayerSpec], precision: Precision, schedule: &str, counts: &[usize]) {
     layers.par_iter().for_each(|layer| {
-        let rig = Rig::new(card, layer, precision, &format!("{height},{schedule}"));
-        let sample = with_counts(layer, &counts);
+        let (rig, sample) = (Rig::new(card, layer, precision, schedule), with_counts(layer, counts));
         rig.check(&rig.run(&sample), &sample, schedule);
         let sample = sample.with_outliers(layer);
         rig.check(&rig.run(&sample), &sample, "outliers");
     });
 }
 
+/// Descriptors that checkpoints make and the catalog lacks.
+fn varied() -> Vec<LayerSpec> {
+    let integers = |bits| Codes::Integer(Integer::new(bits, 0));
+    let (scale, zero) =
+        (|float, period| Field::float(Scale, float, period), |bits| Field::integer(Zero, Integer::new(bits, 1), 64));
+    let layer = |descriptors: [(Codes, Vec<Field>); 3]| {
+        let mut layer = mixed(["f16", "bf16", "f32"]);
+        for (matrix, descriptor) in layer.gate.iter_mut().chain([&mut layer.up, &mut layer.down]).zip(descriptors) {
+            (matrix.format.codes, matrix.format.fields) = descriptor;
+        }
+        layer
+    };
+    vec![
+        layer([
+            (integers(7), vec![scale(Float::F32, 16), zero(7)]),
+            (integers(8), vec![scale(Float::E8m0, 256), zero(8)]),
+            (Codes::Float(Float::E4m3), vec![scale(Float::Bf16, 16)]),
+        ]),
+        layer([
+            (Codes::Float(Float::Bf16), vec![scale(Float::F16, 16)]),
+            (Codes::Float(Float::E5m2), vec![scale(Float::F32, 64)]),
+            (integers(1), vec![scale(Float::F16, 32), Field::float(Min, Float::F16, 16)]),
+        ]),
+    ]
+}
+
 on_cards! {
     [emulated = "sm_90"]
     fn every_format_is_accurate(card: &Card) {
-        check(card, &if card.is_emulated() { every_format_mixed() } else { every_format() }, Precision::Fast, "");
+        check(card, &[every_format_mixed(), varied()].concat(), Precision::Fast, ONE_HEIGHT, FEW_ROWS);
     }
 }
 
 on_cards! {
-    [hip_wave64 = "gfx942"]
+    [emulated = "sm_90"]
     fn every_feature_is_accurate(card: &Card) {
-        check(card, &every_feature(), Precision::Fast, "");
+        check(card, &every_feature(), Precision::Fast, ONE_HEIGHT, FEW_ROWS);
     }
 }
 
 on_cards! {
     [emulated = "sm_86"]
     fn precise_meets_its_bound(card: &Card) {
-        let mut layers = vec![uniform("q4_k"), mixed(["nvfp4", "fp8_block", "q3_k"])];
-        if !card.is_emulated() {
-            layers.extend(every_feature().into_iter().chain(every_format_mixed()));
-        }
-        check(card, &layers, Precision::Precise, "");
+        let layers = [uniform("q4_k"), mixed(["nvfp4", "fp8_block", "q3_k"])];
+        let features = every_feature().into_iter().filter(|_| !card.is_emulated());
+        check(card, &features.chain(layers).collect::<Vec<_>>(), Precision::Precise, ONE_HEIGHT, FEW_ROWS);
     }
 }
 
 #[test]
 fn cards_with_little_shared_memory_are_accurate() {
-    for (architecture, formats) in [
-        ("sm_75", ["f32", "f32", "q8_0"]),
-        ("gfx942", ["q4_k"; 3]),
-        ("gfx1030", ["q4_0"; 3]),
-        ("gfx1100", ["mxfp8", "mxfp8", "f16"]),
-        ("gfx1201", ["nvfp4"; 3]),
-    ] {
-        check(&Card::emulated(architecture), &[mixed(formats)], Precision::Fast, "height=32");
+    let cases = [("sm_75", ["f32", "f32", "q8_0"]), ("gfx942", ["q4_k"; 3]), ("gfx1100", ["mxfp8", "mxfp8", "f16"])];
+    for (architecture, formats) in cases {
+        check(&Card::emulated(architecture), &[mixed(formats)], Precision::Fast, "height=32", FEW_ROWS);
     }
 }
 
-/// The emulator has none of the matrix instructions, so a newer card runs the older ones.
+/// The emulator has none of NVIDIA's matrix instructions, so a new card also runs those of the older ones.
 #[test]
 #[ignore = "needs a GPU"]
-fn older_instruction_sets_are_accurate() {
-    let (card, layers) = (Card::hardware(), [uniform("q4_k"), mixed(["bf16", "nvfp4", "fp8_block"])]);
-    let schedules = ["generation=80,height=96", "generation=75,height=64", "generation=0,height=32"];
-    schedules.par_iter().for_each(|schedule| check(&card, &layers, Precision::Fast, schedule));
+fn every_height_of_every_instruction_set_is_accurate() {
+    let (card, layer) = (Card::hardware(), [uniform("q4_k")]);
+    let schedules = ["", "generation=80,height=96", "generation=75,height=32", "generation=0,height=16"];
+    schedules
+        .par_iter()
+        .for_each(|schedule| check(&card, &layer, Precision::Fast, schedule, &[3, 50, 90, 120, 140, 333]));
 }

@@ -1,7 +1,9 @@
 //! The GPU's prefill kernels and streaming, on emulated cards and, as ignored tests, on a real one.
 
+mod command;
 mod edges;
 mod formats;
 mod large;
+mod machine_code;
 mod rig;
 mod streaming;

@@ -25,6 +25,8 @@ use crate::commands::arguments::ExecutionArguments;
 
 const DEFAULT_FORMATS: &str = "f16,bf16,int8_sym,int8_asym,int4_sym,int4_asym,int2_sym,int2_asym,fp8_e4m3,fp8_e5m2";
 const THRESHOLDS: [u32; 5] = [64, 128, 256, 512, 1024];
+/// The largest input or output, which the host holds several times over.
+const MOST_VALUES: usize = 1 << 29;
 const UNTUNED_THRESHOLD: u32 = 256;
 
 #[derive(clap::Args)]
@@ -113,9 +115,9 @@ pub fn run(arguments: Arguments) -> Result<()> {
     ensure!(device.is_none() || !options.reproducible, "--reproducible never uses the GPU's prefill kernels");
     let hardware = Hardware::new(&options, device.as_ref().map(|device| device.info().name.as_str()))?;
     let counts = arguments.counts.as_deref().map_or_else(|| Ok(counts::skewed()), counts::read)?;
+    arguments.check_size(counts.iter().sum())?;
     let variants = arguments.compile(device.as_ref(), &hardware, counts.len())?;
-    let width = if device.is_some() { arguments.k } else { arguments.n };
-    let sweep = gemm::Sweep::new(&counts, width, arguments.api);
+    let sweep = gemm::Sweep::new(&counts, if device.is_some() { arguments.k } else { arguments.n }, arguments.api);
 
     let (mut products, mut layers) = (Vec::new(), Vec::new());
     for Variant { key, schedule, bundle } in &variants {
@@ -143,6 +145,15 @@ pub fn run(arguments: Arguments) -> Result<()> {
 }
 
 impl Arguments {
+    fn check_size(&self, rows: usize) -> Result<()> {
+        let (rows, width) = match self.case {
+            Workload::Gemm => (rows, self.n.max(self.k)),
+            _ => (self.tokens.iter().copied().max().unwrap_or(0), self.geometry[0]),
+        };
+        ensure!(rows.saturating_mul(width) <= MOST_VALUES, "{rows} rows of {width}; the limit is {MOST_VALUES} values");
+        Ok(())
+    }
+
     fn compile(&self, device: Option<&Device>, hardware: &Hardware, experts: usize) -> Result<Vec<Variant>> {
         let options = self.execution.options();
         let (family, target) = match device {

@@ -1,0 +1,31 @@
+//! The real compilers turn the source into each card's matrix instructions.
+
+use ftgen_codegen::{Family, Key, Problem, assembly, generate};
+use ftgen_formats::LayerSpec;
+use ftgen_runtime::Precision;
+
+fn machine_code(target: &str, format: &str, schedule: &str) -> String {
+    let problem =
+        Problem { layer: LayerSpec::uniform(format, [2048, 512, 256, 8]).unwrap(), precision: Precision::Fast };
+    let key = Key { family: Family::GpuPrefill, problem, target: target.into() };
+    let source = generate(&key, &schedule.parse().unwrap()).unwrap().source;
+    assembly(&key, &source).unwrap_or_else(|error| panic!("{error}"))
+}
+
+#[test]
+fn hopper_keeps_warpgroup_products_in_flight_without_spilling() {
+    let code = machine_code("sm_90", "q4_k", "");
+    assert!(code.contains("HGMMA.64x160x16.F32.BF16") && code.contains("LDGSTS") && code.contains("USETMAXREG"));
+    // Short of registers, the compiler waits for each product before it starts the next.
+    assert!(code.contains("WARPGROUP.DEPBAR.LE gsb0, 0x1"));
+    assert!(!code.contains("STL"));
+}
+
+#[test]
+fn other_nvidia_cards_use_warp_products() {
+    for (target, product) in
+        [("sm_75", "HMMA.1688.F32"), ("sm_86", "HMMA.16816.F32.BF16"), ("sm_120", "HMMA.16816.F32.BF16")]
+    {
+        assert!(machine_code(target, "bf16", "height=16").contains(product), "{target}");
+    }
+}
