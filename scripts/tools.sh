@@ -1,11 +1,13 @@
 # The tools that the tests use. Source this file from the checkout's root; `install_tools` adds what is missing.
-# Python packages and ggml go into .tools/, or $FTGEN_TOOLS; system packages come from apt.
+# Python packages, GPU compilers and ggml go into .tools/, or $FTGEN_TOOLS; system packages come from apt.
 
 tools=${FTGEN_TOOLS:-$PWD/.tools}
 site=$tools/site
-export PATH="$tools/venv/bin:$site/nvidia/cu13/bin:$PATH"
+export PATH="$tools/venv/bin:$tools/cuda/nvidia/cu13/bin:$PATH"
 export FTGEN_PYTHON=$tools/venv/bin/python FTGEN_GGML=$tools/ggml
-export FTGEN_NVRTC=$site/nvidia/cu13/lib/libnvrtc.so.13 FTGEN_HIP_INCLUDE=$site/triton/backends/amd/include
+export FTGEN_NVRTC=$tools/cuda/nvidia/cu13/lib/libnvrtc.so.13 FTGEN_HIP_INCLUDE=$site/triton/backends/amd/include
+conda=$(type -P micromamba mamba conda | head -n 1) || true
+[ -z "$conda" ] || export FTGEN_HIPRTC=$tools/hip/lib/libhiprtc.so.6
 
 install_system_packages() {
   local need missing=() sudo=()
@@ -30,6 +32,14 @@ install_python_packages() {
   cp tests/requirements.txt "$tools"
 }
 
+# Apart from PyTorch's own NVRTC, which is another version.
+install_gpu_compilers() {
+  [ -e "$FTGEN_NVRTC" ] || pip install --quiet --no-deps --upgrade --target "$tools/cuda" \
+    nvidia-cuda-nvrtc==13.0.88 nvidia-cuda-cuobjdump==13.5.76 nvidia-cuda-nvdisasm==13.5.76
+  [ -z "$conda" ] || [ -e "$FTGEN_HIPRTC" ] ||
+    "$conda" create --quiet --yes --prefix "$tools/hip" -c conda-forge hip-runtime-amd=6.3 rocm-comgr rocm-device-libs
+}
+
 # ggml's quantizers and decoders, from the llama.cpp that a Python source package ships.
 install_ggml() {
   [ -e "$FTGEN_GGML/libggml-base.so" ] && return
@@ -49,5 +59,6 @@ install_tools() {
   mkdir -p "$tools"
   install_system_packages
   install_python_packages
+  install_gpu_compilers
   install_ggml
 }

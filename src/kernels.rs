@@ -27,7 +27,7 @@ pub struct Targets {
 /// ```
 /// let mut targets = ftgen::Targets::default();
 /// (targets.cpu, targets.gpu) = (Some(vec!["avx2".into()]), Some(vec!["none".into()]));
-/// let bundle = ftgen::build(&ftgen::Model::open("granite-1b-a400m")?, &targets)?;
+/// let bundle = ftgen::build(&ftgen::Model::open("granite-3.1-1b-a400m")?, &targets)?;
 /// # let folder = tempfile::tempdir().unwrap();
 /// bundle.save(&folder)?;
 /// # Ok::<(), ftgen::Error>(())

@@ -1,7 +1,7 @@
 //! Generates kernels for the expert layers of Mixture-of-Experts models, and runs them.
 //!
 //! ```
-//! let model = ftgen::Model::open("granite-1b-a400m")?; // or a folder, a GGUF file, a hub id
+//! let model = ftgen::Model::open("granite-3.1-1b-a400m")?; // or a folder, a GGUF file, a hub id
 //! let mut options = ftgen::Options::default();
 //! options.layers = Some(vec![0]);
 //! let mut experts = ftgen::load(&model, &options)?;

@@ -77,7 +77,9 @@ def main() -> None:
         return print_tables(json.loads(arguments.json.read_text()))
     if arguments.counts:
         os.environ["COUNTS"] = str(arguments.counts)
-    chosen = {name: row for name, row in measurements(arguments.counts).items() if name.startswith(tuple(arguments.suites))}
+    chosen = {
+        name: row for name, row in measurements(arguments.counts).items() if name.startswith(tuple(arguments.suites))
+    }
 
     def bench(words: list[str], formats: list[str]) -> str:
         return output_of(arguments.ftgen, "bench", *words, "--format", ",".join(formats), "--json")
