@@ -1,0 +1,70 @@
+"""Describes numpy arrays and torch tensors to the native code. torch is touched only through its tensors."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from ftgen._errors import InputError
+
+Address = tuple[int, int]  # (pointer, dtype number)
+Step = tuple[int, int, Address, Address, Address, Address]
+
+FLOATS = {"float32": 0, "float16": 1, "bfloat16": 2}
+INTEGERS = {"int32": 3, "int64": 4}
+GPU_ALIGNMENT = 16
+
+
+def is_tensor(array: Any) -> bool:
+    return hasattr(array, "data_ptr")
+
+
+def on_gpu(array: Any) -> bool:
+    return bool(getattr(array, "is_cuda", False))
+
+
+def dtype_name(array: Any) -> str:
+    return str(array.dtype).removeprefix("torch.")
+
+
+def usable(name: str, array: Any, dtypes: dict[str, int]) -> Any:
+    """The array itself if kernels can read it in place, else a copy that they can."""
+    floats = dtypes is FLOATS
+    if is_tensor(array):
+        if not (array.is_cpu or array.is_cuda):
+            raise InputError(f"{name} is on the device {array.device}; use the CPU or a CUDA or ROCm device")
+        if dtype_name(array) not in dtypes:
+            if array.is_floating_point() != floats or dtype_name(array).startswith(("bool", "complex")):
+                raise InputError(f"{name} cannot be of type {array.dtype}")
+            array = array.float() if floats else array.long()
+        array = array.contiguous()
+        return array.clone() if name == "x" and array.is_cuda and array.data_ptr() % GPU_ALIGNMENT else array
+    array = np.asarray(array)
+    if dtype_name(array) not in dtypes:
+        if array.dtype.kind not in ("f" if floats else "iu"):
+            raise InputError(f"{name} cannot be of type {array.dtype}")
+        if array.dtype.kind == "u":
+            array = np.minimum(array.astype(np.uint64), np.uint64(2**62))  # 2^64 - 1 must not wrap to -1, which skips
+        array = array.astype(np.float32 if floats else np.int64)
+    return np.require(array, requirements="CA")
+
+
+def empty_like(array: Any) -> Any:
+    return array.new_empty(array.shape) if is_tensor(array) else np.empty_like(array)
+
+
+def address(array: Any) -> Address:
+    pointer = array.data_ptr() if is_tensor(array) else array.__array_interface__["data"][0]
+    name = dtype_name(array)
+    return pointer, FLOATS[name] if name in FLOATS else INTEGERS[name]
+
+
+def describe(hidden: int, x: Any, ids: Any, weights: Any, y: Any) -> Step:
+    """Checks the shapes, on which the native code's memory safety rests."""
+    if x.ndim != 2 or x.shape[1] != hidden:
+        raise InputError(f"x has the shape {tuple(x.shape)}; it must be (tokens, {hidden})")
+    if ids.ndim != 2 or ids.shape[0] != x.shape[0] or tuple(weights.shape) != tuple(ids.shape):
+        shapes = f"{tuple(ids.shape)} and {tuple(weights.shape)}"
+        raise InputError(f"ids and weights have the shapes {shapes}; both must be ({x.shape[0]}, top_k)")
+    return x.shape[0], ids.shape[1], address(x), address(ids), address(weights), address(y)

@@ -1,0 +1,127 @@
+"""Every way to install ftgen, used from outside the checkout. Each runs the token of `examples/`.
+
+They build without optimization, in one target folder, so that they share their dependencies.
+"""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tarfile
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parents[2]
+CRATES = ["ftgen", *(f"ftgen-{name}" for name in ("checkpoint", "codegen", "formats", "runtime", "templates"))]
+CONFIG = dict(model_type="mixtral", hidden_size=128, intermediate_size=64, num_hidden_layers=1, hidden_act="silu")
+CONFIG |= dict(num_local_experts=4, num_experts_per_tok=2)
+WITHOUT_LLVM = {"FTGEN_LLVM": "absent"}
+
+
+def run(*command, cwd=ROOT, **variables):
+    environment = {**os.environ, "CARGO_TARGET_DIR": str(ROOT / "target"), "CARGO_PROFILE_DEV_DEBUG": "false"}
+    environment |= {"LLVM_SYS_221_PREFIX": "/nonexistent", **variables}
+    result = subprocess.run([str(word) for word in command], cwd=cwd, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+def build_bundle(ftgen, folder):
+    (folder / "config.json").write_text(json.dumps(CONFIG))
+    report = json.loads(run(ftgen, "build", "config.json", "-o", "bundle", "--json", cwd=folder))
+    assert report["checks"]
+    return folder / "config.json", folder / "bundle"
+
+
+@pytest.fixture(scope="module")
+def installed(tmp_path_factory):
+    """The model and the bundle that `cargo install --git` of the working tree builds."""
+    folder = tmp_path_factory.mktemp("installed")
+    for name in run("git", "ls-files", "--cached", "--others", "--exclude-standard").splitlines():
+        if (ROOT / name).exists():
+            (folder / "source" / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(ROOT / name, folder / "source" / name)
+    for words in (["init"], ["add", "."], ["-c", "user.name=test", "-c", "user.email=", "commit", "-m", "test"]):
+        run("git", *words, cwd=folder / "source")
+    url = (folder / "source").as_uri()
+    run("cargo", "install", "--debug", "--locked", "--git", url, "ftgen", "--root", folder, cwd=folder)
+    return build_bundle(folder / "bin/ftgen", folder)
+
+
+@pytest.fixture(scope="module")
+def packaged(tmp_path_factory):
+    """The crates as `cargo package` makes them, and cargo's options to use them in place of the registry's."""
+    folder = tmp_path_factory.mktemp("crates")
+    run("cargo", "package", "--no-verify", "--allow-dirty", *(f"--package={name}" for name in CRATES))
+    version = run("cargo", "pkgid").strip().rpartition("@")[2].rpartition("#")[2]
+    for name in CRATES:
+        with tarfile.open(ROOT / f"target/package/{name}-{version}.crate") as archive:
+            archive.extractall(folder, filter="tar")
+        (folder / f"{name}-{version}").rename(folder / name)
+    return folder, [f'--config=patch.crates-io.{name}.path="{folder / name}"' for name in CRATES[1:]]
+
+
+@pytest.fixture(scope="module")
+def expected(installed, packaged, tmp_path_factory):
+    """From an outside crate that depends on the packaged runtime alone, with no LLVM to be found."""
+    folder, (_, patches) = tmp_path_factory.mktemp("outside"), packaged
+    (folder / "src").mkdir()
+    shutil.copy(ROOT / "examples/bundle.rs", folder / "src/main.rs")
+    shutil.copy(ROOT / "Cargo.lock", folder)
+    manifest = '[package]\nname = "outside"\nedition = "2024"\n[dependencies]\nftgen-runtime = "*"\n'
+    (folder / "Cargo.toml").write_text(manifest)
+    tree = run("cargo", "tree", *patches, "--prefix=none", cwd=folder)
+    assert not {"inkwell", "llvm-sys", "tera"} & set(tree.split())
+    y = json.loads(run("cargo", "run", *patches, "--", *installed, cwd=folder, **WITHOUT_LLVM))
+    assert all(y)
+    return pytest.approx(y, rel=1e-6)
+
+
+def test_the_packaged_crates_build_the_same_bundle(installed, packaged, tmp_path):
+    folder, patches = packaged
+    shutil.copy(ROOT / "Cargo.lock", folder / "ftgen")
+    run("cargo", "install", *patches, "--debug", "--locked", "--path", folder / "ftgen", "--root", tmp_path, cwd=folder)
+    _, bundle = build_bundle(tmp_path / "bin/ftgen", tmp_path)
+    assert (bundle / "manifest.json").read_text() == (installed[1] / "manifest.json").read_text()
+
+
+def test_the_c_example_links_both_ways(installed, expected, tmp_path):
+    model, bundle = installed
+    run(ROOT / "bindings/c/install", tmp_path, "dev")
+    flags = run(
+        "pkg-config", "--cflags", "--libs", "--static", "ftgen", PKG_CONFIG_PATH=str(tmp_path / "lib/pkgconfig")
+    )
+    for libraries, options in [(flags, {}), (flags.replace("-lftgen", "-l:libftgen.a"), {"bundle": str(bundle)})]:
+        run(
+            "cc", "-Wall", "-Wextra", "-Werror", ROOT / "examples/layer.c", *libraries.split(), "-o", tmp_path / "layer"
+        )
+        variables = WITHOUT_LLVM if options else {"LD_LIBRARY_PATH": str(tmp_path / "lib")}
+        output = json.loads(run(tmp_path / "layer", model, json.dumps(options), cwd=tmp_path, **variables))
+        assert output["y"] == expected
+        assert output["report"]["threads"] > 0
+    refusal = subprocess.run([tmp_path / "layer", model, '{"backend": 7}'], capture_output=True, text=True)
+    assert (refusal.returncode, refusal.stderr[:17]) == (1, "error 1: options:")
+
+
+TOKEN = """
+import sys, ftgen, numpy
+x = (numpy.arange(128, dtype="f")[None] % 7) - 3
+print(ftgen.Experts(sys.argv[1], bundle=sys.argv[2] or None).forward(0, x, [[0, 1]], [[0.75, 0.25]])[0, :3].tolist())
+"""
+
+
+def test_the_wheel_runs_in_a_fresh_environment(installed, expected, tmp_path):
+    """It also leaves the wheel's files in target/wheel, for the Python package's own tests."""
+    model, bundle = installed
+    run("maturin", "build", "--locked", "--out", tmp_path, cwd=ROOT / "bindings/python")
+    (wheel,) = tmp_path.glob("ftgen-*-abi3-*.whl")
+    run(sys.executable, "-m", "venv", tmp_path / "venv")
+    python = tmp_path / "venv/bin/python"
+    run(python, "-m", "pip", "install", "--no-compile", wheel)
+    assert json.loads(run(python, "-c", TOKEN, model, "", cwd=tmp_path)) == expected
+    assert json.loads(run(python, "-c", TOKEN, model, bundle, cwd=tmp_path, **WITHOUT_LLVM)) == expected
+    shutil.rmtree(ROOT / "target/wheel", ignore_errors=True)
+    shutil.unpack_archive(wheel, ROOT / "target/wheel", "zip")
+    assert (ROOT / "target/wheel/ftgen/py.typed").exists()
