@@ -83,15 +83,27 @@ static int pool_row(int matrix, int expert, int row) {
     return ((uint32_t)((row * MATRICES + matrix) * MODELS + expert % MODELS) * 2654435761u >> 8) % POOL_ROWS;
 }
 
-static void quantize_pool(Matrix *m) {
+// Setting up a codebook's quantizer takes many seconds, so the rows are kept in a file beside the program.
+static void quantize_pool(Matrix *m, const char *program) {
+    char path[4096];
+    snprintf(path, sizeof path, "%s.%s.%td.%d.rows", program, ggml_type_name(c.type), m - matrices, m->columns);
+    m->pool = allocate(POOL_ROWS * m->row_bytes);
+    FILE *file = fopen(path, "rb");
+    bool known = file && fread(m->pool, m->row_bytes, POOL_ROWS, file) == POOL_ROWS;
+    if (file) fclose(file);
+    if (known) return;
+
     float *values = allocate(sizeof(float) * POOL_ROWS * m->columns);
     float *importance = allocate(sizeof(float) * m->columns);
     for (int i = 0; i < POOL_ROWS * m->columns; i++) values[i] = random_value(2 / sqrtf(m->columns));
     for (int i = 0; i < m->columns; i++) importance[i] = 1;
-    m->pool = allocate(POOL_ROWS * m->row_bytes);
     ggml_quantize_chunk(c.type, values, m->pool, 0, POOL_ROWS, m->columns, importance);
     free(values);
     free(importance);
+    if (ggml_type_name(c.type)[0] == 'i' && (file = fopen(path, "wbx"))) {
+        fwrite(m->pool, m->row_bytes, POOL_ROWS, file);
+        fclose(file);
+    }
 }
 
 // Puts the model experts into a buffer of this type; false if mul_mat_id cannot run from it.
@@ -296,7 +308,7 @@ int main(int argc, char **argv) {
         m->row_bytes = ggml_row_size(c.type, m->columns);
         m->expert_bytes = m->rows * m->row_bytes;
         m->bank = allocate(m->expert_bytes * c.experts * c.layers);
-        quantize_pool(m);
+        quantize_pool(m, argv[0]);
     }
     struct ggml_context *ctx = ggml_init((struct ggml_init_params){.mem_size = MIB, .no_alloc = true});
     if (strcmp(argv[8], "plain") ? load_repacked(ctx) : load(ctx, ggml_backend_cpu_buffer_type())) {

@@ -52,7 +52,7 @@ class Goal:
         return reached or (self.otherwise is not None and self.otherwise.met)
 
     def __str__(self) -> str:
-        measured = "not measured" if self.measured is None else f"{self.measured:.2f}x"
+        measured = "not measured" if self.measured is None else f"{self.measured:.3g}x"
         return f"{measured} {self.against} ({'met' if self.met else 'MISSED'}: {self.wanted:g})"
 
 

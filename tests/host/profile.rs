@@ -90,10 +90,25 @@ fn contention_and_fixed_cost_refine_the_plain_rule() {
         let overlap = Some(Overlap { cpu_gbps, link_gbps, fixed_us });
         Bandwidth { overlap, ..entry(nvfp4(SMALL), 60.0, 50.0) }.verdict(&nvfp4(SMALL), Some(cached)).backend
     };
-    assert_eq!(verdict(55.0, 48.0, 20.0, 0.1), Backend::Hybrid, "the rates add, although their ratio is below 2");
-    assert_eq!(verdict(55.0, 48.0, 20.0, 0.9), Backend::Offload, "a lone small miss");
+    assert_eq!(verdict(55.0, 48.0, 50.0, 0.1), Backend::Hybrid, "the rates add, although their ratio is below 2");
+    assert_eq!(verdict(55.0, 48.0, 50.0, 0.9), Backend::Offload, "a lone small miss");
     assert_eq!(verdict(55.0, 48.0, 300.0, 0.1), Backend::Offload, "a slow handshake");
     assert_eq!(verdict(25.0, 25.0, 40.0, 0.1), Backend::Offload, "the two share one memory bus");
+}
+
+/// Figures from an H100 host, where `bench decode` found these backends fastest.
+#[test]
+fn a_nearly_full_cache_turns_only_small_experts_to_offload() {
+    let cases = [
+        (SMALL, [91.7, 45.7, 74.8, 38.0, 53.8], Backend::Offload),
+        (LARGE, [83.4, 46.3, 70.1, 39.1, 152.0], Backend::Hybrid),
+    ];
+    for (geometry, [cpu, link, cpu_gbps, link_gbps, fixed_us], nearly_full) in cases {
+        let overlap = Some(Overlap { cpu_gbps, link_gbps, fixed_us });
+        let measured = Bandwidth { overlap, ..entry(nvfp4(geometry), cpu, link) };
+        let backends = [0.1, 0.25, 0.9].map(|cached| measured.verdict(&measured.layer, Some(cached)).backend);
+        assert_eq!(backends, [Backend::Hybrid, Backend::Hybrid, nearly_full]);
+    }
 }
 
 #[test]

@@ -128,8 +128,8 @@ impl Bandwidth {
             (0, _) => both.fixed_us + micros(computed, self.cpu_gbps),
             _ => micros(fetched, both.link_gbps).max(both.fixed_us + micros(computed, both.cpu_gbps)),
         };
-        // Routers favour some experts: caching a quarter of Granite's halves the misses, and half leaves a quarter.
-        let miss = (1.0 - cached.clamp(0.0, 1.0)).powi(2);
+        // That of uniform routes. Real ones miss less, but then the choice matters less too.
+        let miss = 1.0 - cached.clamp(0.0, 1.0);
         let (mut hybrid, mut offload, mut ways) = (0.0, 0.0, 1.0);
         for misses in 1..=top_k {
             ways *= (top_k + 1 - misses) as f64 / misses as f64;

@@ -3,7 +3,7 @@
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use clap::builder::RangedU64ValueParser;
@@ -265,11 +265,12 @@ impl Arguments {
         let fits = arms.iter_mut().map(|arm| replay.steps_in(turn, arm, layers));
         let fits = fits.collect::<Result<Vec<_>>>()?;
         let steps: Vec<_> = fits.chunks(self.arms_per_case()).map(|fits| fits[0].min(fits[fits.len() - 1])).collect();
-        let mut reads = vec![0.0; arms.len()];
+        let (mut reads, mut spent) = (vec![0.0; arms.len()], vec![Duration::ZERO; arms.len()]);
         let times = interleave(arms.len(), self.rounds, |arm| {
             let (executor, steps) = (&mut arms[arm], steps[arm / self.arms_per_case()]);
-            let before = executor.expert_reads();
+            let (before, start) = (executor.expert_reads(), Instant::now());
             let time = replay.time(executor, layers, steps)?;
+            spent[arm] += start.elapsed();
             reads[arm] = (executor.expert_reads() - before) as f64 / steps as f64;
             Ok(time)
         })?;
@@ -296,6 +297,7 @@ impl Arguments {
                 expert_reads: reads[on],
                 expert_reads_no_dedup: off.map(|off| reads[off]),
                 step_us: times[on],
+                mean_step_us: spent[on].as_secs_f64() * 1e6 / (steps * self.rounds) as f64,
                 step_us_no_dedup: off.map(|off| times[off]),
                 gbps: unique * spec.source_bytes() as f64 / times[on] / 1e3,
                 ceiling_gbps: f64::NAN,

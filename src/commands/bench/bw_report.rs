@@ -62,7 +62,10 @@ pub struct Case {
     pub reuse: f64,
     pub expert_reads: f64,
     pub expert_reads_no_dedup: Option<f64>,
+    /// The median.
     pub step_us: f64,
+    /// Far above the median where threads lose their cores.
+    pub mean_step_us: f64,
     pub step_us_no_dedup: Option<f64>,
     pub gbps: f64,
     /// The read ceiling just before and after.
@@ -86,7 +89,14 @@ impl Case {
 impl fmt::Display for Case {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (time, rate, share) = (figure(self.step_us), figure(self.gbps), percent(self.gbps / self.ceiling_gbps));
-        write!(f, "{} batch {}: {time} µs, {rate} GB/s, {share}, {}", self.format, self.batch, self.kernel())
+        write!(
+            f,
+            "{} batch {}: {time} µs (mean {}), {rate} GB/s, {share}, {}",
+            self.format,
+            self.batch,
+            figure(self.mean_step_us),
+            self.kernel()
+        )
     }
 }
 
