@@ -15,7 +15,7 @@ pub fn small_layer() -> LayerSpec {
 }
 
 pub fn small_rig(card: &Card) -> Rig {
-    Rig::new(card, &small_layer(), Precision::Fast, if card.is_emulated() { "height=48" } else { "" })
+    Rig::new(card, &small_layer(), Precision::Fast, "height=48")
 }
 
 on_cards! {
