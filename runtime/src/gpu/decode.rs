@@ -47,6 +47,7 @@ kernel_struct! {
 pub struct Shape {
     pub blocks: u32,
     pub threads: u32,
+    pub shared_bytes: u32,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -55,6 +56,7 @@ pub struct DecodePlan {
     pub single_down: Shape,
     pub up: Shape,
     pub down: Shape,
+    pub groups_first: bool,
     /// The most routes in a group.
     pub group_tokens: usize,
     /// Whether x is quantized for each route rather than for each token.
@@ -135,7 +137,9 @@ impl DecodeKernels {
         let single = step.tokens == 1 && routes > 0;
         let arguments = self.arguments(work, step, single);
         let launch = |function, shape: Shape, copies: usize| {
-            let launch = Launch::grid([shape.blocks, copies as u32, 1], shape.threads).dependent(true);
+            let launch = Launch::grid([shape.blocks, copies as u32, 1], shape.threads)
+                .shared(shape.shared_bytes)
+                .dependent(true);
             // SAFETY: the caller's promise.
             unsafe { stream.launch(function, launch, &arguments) }
         };
@@ -147,15 +151,20 @@ impl DecodeKernels {
         let threads = routes.max(8 * WARP).next_multiple_of(2 * WARP);
         let warps = self.hidden_size.div_ceil(BLOCK) * if plan.input_per_route { routes } else { step.tokens };
         let blocks = 1 + warps.div_ceil(threads / WARP);
-        launch(&self.dedup, Shape { blocks: blocks as u32, threads: threads as u32 }, 1)?;
+        launch(&self.dedup, Shape { blocks: blocks as u32, threads: threads as u32, shared_bytes: 0 }, 1)?;
         // Each expert has at most one group that is not full.
         let experts = work.present.len().min(routes);
         let groups = experts + (routes - experts) / plan.group_tokens;
-        launch(&self.up, plan.up, groups)?;
-        launch(&self.down, plan.down, groups)?;
+        for (function, shape) in [(&self.up, plan.up), (&self.down, plan.down)] {
+            if plan.groups_first {
+                launch(function, Shape { blocks: groups as u32, ..shape }, shape.blocks as usize)?;
+            } else {
+                launch(function, shape, groups)?;
+            }
+        }
         if !work.per_route {
             let blocks = (self.hidden_size as u32).div_ceil(4 * SUM_THREADS);
-            launch(&self.sum, Shape { blocks, threads: SUM_THREADS }, step.tokens)?;
+            launch(&self.sum, Shape { blocks, threads: SUM_THREADS, shared_bytes: 0 }, step.tokens)?;
         }
         Ok(())
     }

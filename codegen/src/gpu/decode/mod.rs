@@ -2,7 +2,7 @@
 
 mod matrix;
 
-use ftgen_formats::{BLOCK, Codes, Float, GRANULE, LINE_BYTES, LayerSpec, RecordLayout, TILE_ROWS, limits};
+use ftgen_formats::{BLOCK, Codes, Float, LINE_BYTES, LayerSpec, RecordLayout, TILE_ROWS, limits};
 use ftgen_runtime::Precision;
 use ftgen_runtime::abi::KernelStruct;
 use ftgen_runtime::gpu::decode::{DecodeArguments, DecodePlan, GROUP_WORDS, MOST_ROUTES, SUM_THREADS, Shape};
@@ -17,12 +17,13 @@ use crate::{Error, Generated, Key, Knob, Result, Schedule, render};
 const WARP: usize = 32;
 /// A warp's lanes hold this many tiles.
 const WARP_TILES: usize = 4;
-/// The static shared memory that every card allows, less room for an epilogue's rows.
-const SHARED_BYTES: usize = 43 * 1024;
 /// Warps that fill a large card once. One token's kernels are fastest when all their blocks run at the same time.
 const CARD_WARPS: usize = 1600;
-/// What one token's first kernel may bring to L2 for its second.
-const PREFETCHED_BYTES: usize = 24 << 20;
+
+/// Data-centre cards have the shared memory for deep rings, and the bandwidth that needs them.
+fn has_large_shared_memory(key: &Key) -> bool {
+    Target::parse(&key.target).is_ok_and(|target| matches!(target.sm, 80 | 90 | 100..=103))
+}
 
 pub fn knobs(key: &Key) -> Vec<Knob> {
     let layer = &key.problem.layer;
@@ -30,28 +31,27 @@ pub fn knobs(key: &Key) -> Vec<Knob> {
     let single_down_warps = CARD_WARPS / (layer.hidden / TILE_ROWS);
     // f32 weights have no tensor-core path, so each column costs its full arithmetic.
     let plain = layer.matrices().any(|(_, matrix)| matrix.format.codes == Codes::Float(Float::F32));
+    let stages = if has_large_shared_memory(key) { 2 } else { 1 };
     vec![
         // The most warps in a block, by kernel.
-        Knob::new("single_up_warps", single_up_warps.clamp(2, 16) as i64, [2, 4, 6, 8, 12, 16]),
-        Knob::new("single_down_warps", single_down_warps.clamp(2, 16) as i64, [2, 4, 6, 8, 12, 16]),
-        Knob::new("up_warps", 4, [1, 2, 4, 8]),
-        Knob::new("down_warps", 4, [1, 2, 4, 8]),
+        Knob::new("single_up_warps", single_up_warps.clamp(2, 16) as i64, [2, 4, 8, 12]),
+        Knob::new("single_down_warps", single_down_warps.clamp(2, 16) as i64, [4, 6, 8, 12]),
+        Knob::new("up_warps", 4, [2, 4, 8]),
+        Knob::new("down_warps", 4, [1, 2, 4]),
+        // Words of each row in a piece, and the pieces that a warp keeps in flight.
+        Knob::new("piece_words", 16, [8, 16, 32]),
+        Knob::new("single_up_stages", stages, [1, 2, 4]),
+        Knob::new("single_down_stages", stages, [1, 2, 4]),
+        Knob::new("stages", stages, [1, 2, 3]),
         // Warps on a multiprocessor, which sets the registers that a thread may have.
-        Knob::new("single_resident_warps", 16, [12, 16, 24]),
-        Knob::new("resident_warps", 16, [12, 16, 20]),
-        // Words of each of its rows that a lane keeps in flight: with up to four columns, and with more.
-        Knob::new("single_words_ahead", 32, [16, 32, 48]),
-        Knob::new("words_ahead", 32, [16, 32]),
-        Knob::new("wide_words_ahead", 16, [16, 32]),
+        Knob::new("resident_warps", 16, [12, 16, 24]),
         // Columns (routes times planes) that share one decoding of an expert.
-        Knob::new("group_columns", if plain { 4 } else { 8 }, [2, 4, 8]),
+        Knob::new("group_columns", if plain { 4 } else { 8 }, [4, 8]),
         // Tasks that a block of a batch's kernels runs in turn.
-        Knob::new("up_tasks", 1, [1, 2, 4]),
+        Knob::new("up_tasks", 1, [1, 2]),
         Knob::new("down_tasks", 1, [1, 2, 4]),
-        // Whether a warp asks L2 for what it will load next.
-        Knob::new("prefetch_next", 0, [0, 1]),
-        // When one token's first kernel asks L2 for the down matrix: never, before its products, or after.
-        Knob::new("prefetch_down", 2, [0, 1, 2]),
+        Knob::new("groups_first", 0, [0, 1]),
+        Knob::new("trigger", 1, [0, 1, 2]),
         // What a load of weights brings to L2: its own sectors, 128 bytes or 256.
         Knob::new("load_hint", 0, [0, 1, 2]),
         Knob::new("feeds", 4, [2, 4]),
@@ -68,17 +68,61 @@ fn channels(layer: &LayerSpec) -> usize {
     WARP_TILES * TILE_ROWS / if is_fused(layer) { 2 } else { 1 }
 }
 
-/// How a kernel's block is made of warps.
+/// How a kernel's block is made of warps, and what shared memory each has.
 #[derive(Serialize)]
 struct Teams {
+    name: &'static str,
     teams: usize,
     /// Warps in a team.
     split: usize,
-    threads: usize,
-    /// Blocks that a multiprocessor must hold.
+    stages: usize,
+    /// Blocks that a multiprocessor's registers must hold.
     resident: usize,
-    ahead: usize,
-    wide_ahead: usize,
+    result_bytes: usize,
+    warp_bytes: usize,
+}
+
+/// What a kernel multiplies, and the block that it would like.
+struct Wish<'a> {
+    name: &'static str,
+    matrices: &'a [Matrix],
+    planes: usize,
+    tokens: usize,
+    /// Inputs that are copied with each piece. With none, a warp quantizes a block of its own.
+    copies: usize,
+    teams: usize,
+    warps: usize,
+    stages: usize,
+}
+
+impl Wish<'_> {
+    fn within(&self, shared_bytes: usize, resident_warps: usize) -> Teams {
+        let Self { name, matrices, planes, copies, .. } = *self;
+        let room = shared_bytes - matrices.iter().map(|matrix| matrix.grid_bytes).sum::<usize>();
+        let result_bytes = self.tokens * planes * WARP * size_of::<[f32; 2]>();
+        let bytes = |stages: usize| {
+            let own = |matrix: &Matrix| if copies == 0 { matrix.pieces * planes * matrix.column_bytes } else { 0 };
+            let stage = |matrix: &Matrix| WARP_TILES * matrix.slot_bytes + copies * planes * matrix.column_bytes;
+            matrices.iter().map(|matrix| result_bytes + own(matrix) + stages * stage(matrix)).fold(0, usize::max)
+        };
+        let warps = self.warps.min(room / bytes(1));
+        let (teams, blocks) = (self.teams.min(warps), matrices[0].blocks);
+        // No more rounds than these warps need, and no more warps than those rounds need.
+        let rounds = blocks.div_ceil(warps / teams);
+        let split = blocks.div_ceil(rounds);
+        let pieces = rounds * matrices.iter().map(|matrix| matrix.pieces).fold(1, usize::max);
+        let fits = |&stages: &usize| teams * split * bytes(stages) <= room;
+        let stages = (1..=self.stages.min(pieces)).rfind(fits).unwrap_or(1);
+        let resident = (resident_warps / (teams * split)).clamp(1, 16);
+        Teams { name, teams, split, stages, resident, result_bytes, warp_bytes: bytes(stages) }
+    }
+}
+
+impl Teams {
+    fn launch(&self, blocks: usize) -> Shape {
+        let warps = self.teams * self.split;
+        Shape { blocks: blocks as u32, threads: (warps * WARP) as u32, shared_bytes: (warps * self.warp_bytes) as u32 }
+    }
 }
 
 #[derive(Serialize)]
@@ -91,16 +135,13 @@ struct Context {
     matrices: Vec<Matrix>,
     /// The matrices that multiply x.
     passes: Vec<&'static str>,
-    single_up: Teams,
-    single_down: Teams,
-    up: Teams,
-    down: Teams,
+    teams: [Teams; 4],
     sum_threads: u32,
     load_hint: &'static str,
 }
 
 /// The matrices that multiply x, and the bytes of one input quantized for all of them.
-fn passes(layer: &LayerSpec, record: &RecordLayout, planes: usize) -> (Vec<Matrix>, usize) {
+fn passes(layer: &LayerSpec, record: &RecordLayout, planes: usize, piece_words: usize) -> (Vec<Matrix>, usize) {
     let places = match &record.gate {
         Some(gate) if is_fused(layer) => vec![("GateUp", gate, Some(&record.up))],
         Some(gate) => vec![("Gate", gate, None), ("Up", &record.up, None)],
@@ -108,8 +149,8 @@ fn passes(layer: &LayerSpec, record: &RecordLayout, planes: usize) -> (Vec<Matri
     };
     let (mut matrices, mut input_offset) = (Vec::new(), 0);
     for (name, layout, partner) in places {
-        let matrix = Matrix::new(&Place { name, layout, partner, is_up: name == "Up", input_offset });
-        input_offset += layout.blocks() * planes * matrix.column_bytes;
+        let matrix = Matrix::new(&Place { name, layout, partner, is_up: name == "Up", input_offset, piece_words });
+        input_offset += planes * matrix.input_bytes();
         matrices.push(matrix);
     }
     (matrices, input_offset)
@@ -123,49 +164,40 @@ pub fn generate(key: &Key, schedule: &Schedule) -> Result<Generated> {
     let planes = if key.problem.precision == Precision::Precise { 2 } else { 1 };
     let group_tokens = knob("group_columns", 2, 8).next_power_of_two() / planes;
 
-    let (mut matrices, input_bytes) = passes(layer, &record, planes);
-    let down = Matrix::new(&Place { name: "Down", layout: &record.down, partner: None, is_up: false, input_offset: 0 });
-    let up_column = matrices.iter().map(|matrix| matrix.column_bytes).max().unwrap_or(0);
-    let up_grids: usize = matrices.iter().map(|matrix| matrix.grid_bytes).sum();
+    let piece_words = knob("piece_words", 1, 32);
+    let (mut matrices, input_bytes) = passes(layer, &record, planes, piece_words);
+    let place = Place { name: "Down", layout: &record.down, partner: None, is_up: false, input_offset: 0, piece_words };
+    let down = [Matrix::new(&place)];
 
-    // A warp's shared memory is its inputs and, for each column, two results a lane.
-    let fitting =
-        |grids, column, inputs, tokens| (SHARED_BYTES - grids) / (planes * (inputs * column + tokens * 8 * WARP));
-    let shape = |single: bool, teams: usize, warps: usize, blocks: usize| {
-        let teams = teams.min(warps);
-        // No more rounds than these warps need, and no more warps than those rounds need.
-        let split = blocks.div_ceil(blocks.div_ceil(warps / teams));
-        let resident = knob(if single { "single_resident_warps" } else { "resident_warps" }, 1, 32) / (teams * split);
-        let ahead = knob(if single { "single_words_ahead" } else { "words_ahead" }, 1, 64);
-        let wide_ahead = knob("wide_words_ahead", 1, 64);
-        Teams { teams, split, threads: teams * split * WARP, resident: resident.clamp(1, 16), ahead, wide_ahead }
+    let wish = |name, matrices, warps, stages| {
+        let (warps, stages) = (knob(warps, 1, 16), knob(stages, 1, 8));
+        Wish { name, matrices, planes, tokens: group_tokens, copies: group_tokens, teams: 1, warps, stages }
     };
-    let warps = |name, fitting: usize| knob(name, 1, 16).min(fitting);
-    let (up_blocks, down_blocks) = (record.up.blocks(), record.down.blocks());
-    let single_up = shape(true, 1, warps("single_up_warps", fitting(up_grids, up_column, 1, 1)), up_blocks);
-    let single_down_warps = warps("single_down_warps", fitting(down.grid_bytes, down.column_bytes, WARP_TILES, 1));
-    let single_down = shape(true, layer.top_k.div_ceil(WARP_TILES), single_down_warps, down_blocks);
-    let batch = |name, grids, column, blocks| {
-        shape(false, 1, warps(name, fitting(grids, column, group_tokens, group_tokens)), blocks)
-    };
-    let up = batch("up_warps", up_grids, up_column, up_blocks);
-    let batch_down = batch("down_warps", down.grid_bytes, down.column_bytes, down_blocks);
+    let single_down = wish("SingleDown", &down[..], "single_down_warps", "single_down_stages");
+    let wishes = [
+        Wish { tokens: 1, copies: 0, ..wish("SingleUp", &matrices, "single_up_warps", "single_up_stages") },
+        Wish { tokens: 1, copies: WARP_TILES, teams: layer.top_k.div_ceil(WARP_TILES), ..single_down },
+        wish("BatchUp", &matrices, "up_warps", "stages"),
+        wish("BatchDown", &down, "down_warps", "stages"),
+    ];
+    // What a block may have, less room for an epilogue's rows.
+    let shared_bytes = (if has_large_shared_memory(key) { 160 } else { 64 } - 5) << 10;
+    let teams = wishes.map(|wish| wish.within(shared_bytes, knob("resident_warps", 1, 32)));
 
     let up_tasks = layer.intermediate.div_ceil(channels(layer));
     let down_tasks = record.down.tiles().div_ceil(WARP_TILES);
-    let launch = |blocks: usize, teams: &Teams| Shape { blocks: blocks as u32, threads: teams.threads as u32 };
     let plan = DecodePlan {
-        single_up: launch(up_tasks, &single_up),
-        single_down: launch(record.down.tiles(), &single_down),
-        up: launch(up_tasks.div_ceil(knob("up_tasks", 1, 64)), &up),
-        down: launch(down_tasks.div_ceil(knob("down_tasks", 1, 64)), &batch_down),
+        single_up: teams[0].launch(up_tasks),
+        single_down: teams[1].launch(record.down.tiles()),
+        up: teams[2].launch(up_tasks.div_ceil(knob("up_tasks", 1, 64))),
+        down: teams[3].launch(down_tasks.div_ceil(knob("down_tasks", 1, 64))),
+        groups_first: knob("groups_first", 0, 1) == 1,
         group_tokens,
         input_per_route: layer.weight_on_input || layer.up.permuted || layer.gate.iter().any(|gate| gate.permuted),
         input_bytes,
-        hidden_bytes: down_blocks * planes * down.column_bytes,
+        hidden_bytes: planes * down[0].input_bytes(),
     };
 
-    let prefetched = (record.down.tiles() * record.down.tile_stride).min(PREFETCHED_BYTES / layer.top_k);
     let numbers = [
         ("HIDDEN", layer.hidden),
         ("INTERMEDIATE", layer.intermediate),
@@ -173,10 +205,8 @@ pub fn generate(key: &Key, schedule: &Schedule) -> Result<Generated> {
         ("TILE_ROWS", TILE_ROWS),
         ("LINE_BYTES", LINE_BYTES),
         ("BLOCK", BLOCK),
-        ("GRANULES", BLOCK / GRANULE),
         ("PLANES", planes),
         ("CHANNELS", channels(layer)),
-        ("UP_COLUMN_BYTES", up_column),
         ("INPUT_BYTES", input_bytes),
         ("GROUP_TOKENS", group_tokens),
         ("GROUP_WORDS", GROUP_WORDS),
@@ -186,9 +216,8 @@ pub fn generate(key: &Key, schedule: &Schedule) -> Result<Generated> {
         ("UP_TASKS", knob("up_tasks", 1, 64)),
         ("DOWN_TASKS", knob("down_tasks", 1, 64)),
         ("FEEDS", knob("feeds", 1, 8)),
-        ("PREFETCH", knob("prefetch_next", 0, 1)),
-        ("PREFETCH_DOWN", knob("prefetch_down", 0, 2)),
-        ("DOWN_SHARE_BYTES", prefetched.div_ceil(up_tasks).next_multiple_of(LINE_BYTES)),
+        ("TRIGGER", knob("trigger", 0, 2)),
+        ("GROUPS_FIRST", knob("groups_first", 0, 1)),
     ];
     let flags = [
         ("GATED", layer.gate.is_some()),
@@ -198,7 +227,7 @@ pub fn generate(key: &Key, schedule: &Schedule) -> Result<Generated> {
     let numbers = numbers.iter().map(|(name, value)| format!("u32 {name} = {value}"));
     let constants = numbers.chain(flags.iter().map(|(name, value)| format!("bool {name} = {value}"))).collect();
     let passes = matrices.iter().map(|matrix| matrix.name).collect();
-    matrices.push(down);
+    matrices.extend(down);
     let context = Context {
         title: key.name(),
         target,
@@ -207,10 +236,7 @@ pub fn generate(key: &Key, schedule: &Schedule) -> Result<Generated> {
         activation: print::activation(layer.activation),
         matrices,
         passes,
-        single_up,
-        single_down,
-        up,
-        down: batch_down,
+        teams,
         sum_threads: SUM_THREADS,
         load_hint: ["", ".L2::128B", ".L2::256B"][knob("load_hint", 0, 2)],
     };
