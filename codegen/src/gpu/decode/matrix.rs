@@ -166,6 +166,7 @@ impl Matrix {
             ("TILES", layout.rows / TILE_ROWS * matrices),
             ("FIRST_TILE", layout.first_tile),
             ("TILE_STRIDE", layout.tile_stride / matrices),
+            ("TILE_BYTES", layout.tile_bytes),
             ("BLOCKS", layout.blocks()),
             ("BLOCK_BYTES", block.stride()),
             ("ROW_GRANULES", layout.columns / GRANULE),

@@ -44,7 +44,14 @@ pub fn knobs(key: &Key) -> Vec<Knob> {
         Knob::new("single_down_stages", stages, [1, 2, 4]),
         Knob::new("stages", stages, [1, 2, 3]),
         // Warps on a multiprocessor, which sets the registers that a thread may have.
-        Knob::new("resident_warps", 16, [12, 16, 24]),
+        Knob::new("resident_warps", 12, [12, 16]),
+        Knob::new("single_up_resident", 16, [12, 16]),
+        Knob::new("single_down_resident", 12, [12, 16]),
+        Knob::new("early", 0, [0, 1]),
+        Knob::new("prefetch", 0, [0, 1]),
+        Knob::new("dot_shift", 0, [0, 1]),
+        Knob::new("warm_up", 1, [0, 1]),
+        Knob::new("down_trigger", 0, [0, 1, 2]),
         // Columns (routes times planes) that share one decoding of an expert.
         Knob::new("group_columns", if plain { 4 } else { 8 }, [4, 8]),
         // Tasks that a block of a batch's kernels runs in turn.
@@ -53,7 +60,7 @@ pub fn knobs(key: &Key) -> Vec<Knob> {
         Knob::new("groups_first", 0, [0, 1]),
         Knob::new("trigger", 1, [0, 1, 2]),
         // What a load of weights brings to L2: its own sectors, 128 bytes or 256.
-        Knob::new("load_hint", 0, [0, 1, 2]),
+        Knob::new("load_hint", 2, [0, 1, 2]),
         Knob::new("feeds", 4, [2, 4]),
     ]
 }
@@ -80,6 +87,8 @@ struct Teams {
     resident: usize,
     result_bytes: usize,
     warp_bytes: usize,
+    early: bool,
+    prefetch: bool,
 }
 
 /// What a kernel multiplies, and the block that it would like.
@@ -114,7 +123,17 @@ impl Wish<'_> {
         let fits = |&stages: &usize| teams * split * bytes(stages) <= room;
         let stages = (1..=self.stages.min(pieces)).rfind(fits).unwrap_or(1);
         let resident = (resident_warps / (teams * split)).clamp(1, 16);
-        Teams { name, teams, split, stages, resident, result_bytes, warp_bytes: bytes(stages) }
+        Teams {
+            name,
+            teams,
+            split,
+            stages,
+            resident,
+            result_bytes,
+            warp_bytes: bytes(stages),
+            early: false,
+            prefetch: false,
+        }
     }
 }
 
@@ -182,7 +201,14 @@ pub fn generate(key: &Key, schedule: &Schedule) -> Result<Generated> {
     ];
     // What a block may have, less room for an epilogue's rows.
     let shared_bytes = (if has_large_shared_memory(key) { 160 } else { 64 } - 5) << 10;
-    let teams = wishes.map(|wish| wish.within(shared_bytes, knob("resident_warps", 1, 32)));
+    let resident = |name| match name {
+        "SingleUp" => knob("single_up_resident", 1, 32),
+        "SingleDown" => knob("single_down_resident", 1, 32),
+        _ => knob("resident_warps", 1, 32),
+    };
+    let mut teams = wishes.map(|wish| wish.within(shared_bytes, resident(wish.name)));
+    teams[1].early = knob("early", 0, 1) == 1;
+    teams[1].prefetch = knob("prefetch", 0, 1) == 1;
 
     let up_tasks = layer.intermediate.div_ceil(channels(layer));
     let down_tasks = record.down.tiles().div_ceil(WARP_TILES);
@@ -217,6 +243,9 @@ pub fn generate(key: &Key, schedule: &Schedule) -> Result<Generated> {
         ("DOWN_TASKS", knob("down_tasks", 1, 64)),
         ("FEEDS", knob("feeds", 1, 8)),
         ("TRIGGER", knob("trigger", 0, 2)),
+        ("DOWN_TRIGGER", knob("down_trigger", 0, 2)),
+        ("DOT_SHIFT", knob("dot_shift", 0, 1)),
+        ("WARM_UP", knob("warm_up", 0, 1)),
         ("GROUPS_FIRST", knob("groups_first", 0, 1)),
     ];
     let flags = [
