@@ -57,6 +57,8 @@ pub struct DecodePlan {
     pub up: Shape,
     pub down: Shape,
     pub groups_first: bool,
+    /// Up to this many routes, the expert kernels find their groups themselves, and so need not wait for them.
+    pub few_routes: usize,
     /// The most routes in a group.
     pub group_tokens: usize,
     /// Whether x is quantized for each route rather than for each token.
@@ -154,7 +156,7 @@ impl DecodeKernels {
         launch(&self.dedup, Shape { blocks: blocks as u32, threads: threads as u32, shared_bytes: 0 }, 1)?;
         // Each expert has at most one group that is not full.
         let experts = work.present.len().min(routes);
-        let groups = experts + (routes - experts) / plan.group_tokens;
+        let groups = if arguments.groups == 0 { routes } else { experts + (routes - experts) / plan.group_tokens };
         for (function, shape) in [(&self.up, plan.up), (&self.down, plan.down)] {
             if plan.groups_first {
                 launch(function, Shape { blocks: groups as u32, ..shape }, shape.blocks as usize)?;
@@ -183,7 +185,7 @@ impl DecodeKernels {
             y: step.y.address,
             records: work.records,
             fault: work.fault,
-            groups: self.groups.ptr(),
+            groups: if step.tokens * step.top_k > self.plan.few_routes { self.groups.ptr() } else { 0 },
             inputs: self.inputs.ptr(),
             hidden: self.hidden.ptr(),
             rows,

@@ -57,6 +57,7 @@ pub fn knobs(key: &Key) -> Vec<Knob> {
         // Tasks that a block of a batch's kernels runs in turn.
         Knob::new("up_tasks", 1, [1, 2]),
         Knob::new("down_tasks", 1, [1, 2, 4]),
+        Knob::new("few_routes", 64, [0, 64]),
         Knob::new("groups_first", 0, [0, 1]),
         Knob::new("trigger", 1, [0, 1, 2]),
         // What a load of weights brings to L2: its own sectors, 128 bytes or 256.
@@ -217,6 +218,7 @@ pub fn generate(key: &Key, schedule: &Schedule) -> Result<Generated> {
         single_down: teams[1].launch(record.down.tiles()),
         up: teams[2].launch(up_tasks.div_ceil(knob("up_tasks", 1, 64))),
         down: teams[3].launch(down_tasks.div_ceil(knob("down_tasks", 1, 64))),
+        few_routes: knob("few_routes", 0, 2 * WARP as i64),
         groups_first: knob("groups_first", 0, 1) == 1,
         group_tokens,
         input_per_route: layer.weight_on_input || layer.up.permuted || layer.gate.iter().any(|gate| gate.permuted),
