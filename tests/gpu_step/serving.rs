@@ -118,37 +118,30 @@ fn a_step_may_have_65536_routes() {
     }
 }
 
-/// Replays run back to back, a hundred at a time, and every output is compared with the CPU's.
+/// A hundred graphs, each of a token of its own, are replayed back to back, and every output is compared with the CPU's.
 fn soak(card: &Card, replays: usize, wait: Wait) {
     const ROUND: usize = 100;
-    let spec = LayerSpec::uniform("nvfp4", [256, 64, 32, 4]).unwrap();
+    let spec = small_layer();
     let mut rig = Rig::new(card, std::slice::from_ref(&spec));
-    let mut options = options(Backend::Hybrid, 12);
+    let mut options = options(Backend::Hybrid, 5);
     options.wait = wait;
     let mut executor = rig.executor(&options).unwrap();
-    let (single, all) = (Engine::new(card, &spec, 1), Engine::new(card, &spec, ROUND));
-    let graph = single.capture(&mut executor, 0).unwrap();
-    let copy = |to: ftgen_runtime::DeviceArray, from: ftgen_runtime::DeviceArray, words: usize| {
-        let transfer = ftgen_runtime::gpu::driver::Transfer::OnDevice { to: to.address, from: from.address };
-        // SAFETY: both arrays hold a token, and each round waits.
-        unsafe { single.stream.copy(transfer, 4 * words) }.unwrap();
+    let mut engine = Engine::new(card, &spec, ROUND);
+    let all = engine.step;
+    let capture = |token| {
+        engine.step = all.chunk(token..token + 1, spec.hidden);
+        engine.capture(&mut executor, 0).unwrap()
     };
+    let graphs: Vec<_> = (0..ROUND).map(capture).collect();
     let mut sample = rig.sample(0, ROUND, 0);
     for round in 0..replays / ROUND {
         sample.ids = Sample::new(&LayerSpec { hidden: 1, ..spec.clone() }, ROUND, round as u64).ids;
         sample.x.rotate_left(1);
-        all.load(&sample);
-        for token in (0..ROUND).map(|token| all.step.chunk(token..token + 1, spec.hidden)) {
-            copy(single.step.x, token.x, spec.hidden);
-            copy(single.step.ids, token.ids, spec.top_k);
-            copy(single.step.weights, token.weights, spec.top_k);
-            // SAFETY: each round waits.
-            unsafe { single.stream.replay(&graph) }.unwrap();
-            copy(token.y, single.step.y, spec.hidden);
-        }
-        let expected = rig.on_cpu(0, &sample);
-        single.stream.synchronize().unwrap();
-        assert_same_bits(&all.output(), &expected, &format!("round {round}"));
+        engine.load(&sample);
+        // SAFETY: each round waits.
+        graphs.iter().for_each(|graph| unsafe { engine.stream.replay(graph) }.unwrap());
+        let y = engine.output();
+        assert_same_bits(&y, &rig.on_cpu(0, &sample), &format!("round {round}"));
     }
     executor.check().unwrap();
     assert_eq!(executor.report().unwrap().total.calls, replays as u64);

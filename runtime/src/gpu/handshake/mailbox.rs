@@ -2,8 +2,8 @@
 //!
 //! ```text
 //! GPU, publish:  inputs, gate = shut, then doorbell = n
-//! CPU:           rows, answer = n, then gate = open        (a failure opens the gate and answers nothing)
-//! GPU, combine:  waits for the gate; takes the rows if answer = n
+//! CPU:           rows, answer = n, then gate = open        (after a failure, answer = n | REFUSED)
+//! GPU, combine:  waits for the gate, or polls the answer; takes the rows if answer = n
 //! ```
 //!
 //! A stream can only wait for a constant, hence the gate beside the sequence numbers.
@@ -16,7 +16,9 @@ use std::time::Duration;
 use ftgen_formats::{LayerSpec, limits};
 
 use crate::gpu::driver::{Buffer, Device};
-use crate::gpu::step::abi::{Answer, GATE_OPEN, RequestHeader};
+use crate::gpu::step::abi::{
+    ANSWER_STRIDE, Answer, GATE_OPEN, MOST_COMBINE_BLOCKS, REFUSED, RequestHeader, combine_blocks,
+};
 use crate::{HostStep, Result};
 
 /// Two cache lines, which processors fetch as a pair.
@@ -55,14 +57,16 @@ pub struct Request<'a> {
 pub struct Mailbox {
     pub memory: Buffer,
     pub gate: Buffer,
-    /// Offsets in `memory`, which begins with the [`RequestHeader`].
-    pub answer: usize,
+    /// Offsets in `memory`, which begins with the doorbell.
+    pub header: usize,
+    pub answers: usize,
     pub ids: usize,
     pub weights: usize,
     pub x: usize,
     pub rows: usize,
     /// Each layer's hidden size.
     pub hidden: Vec<usize>,
+    answered: AtomicU32,
     /// Also keeps an answer and a failure from crossing.
     failure: Mutex<Option<String>>,
 }
@@ -71,35 +75,49 @@ impl Mailbox {
     pub fn new(device: &Device, capacity: Capacity, hidden: Vec<usize>) -> Result<Self> {
         let mut end = APART;
         let Capacity { tokens, routes, hidden: widest } = capacity;
-        let [answer, ids, weights, x, rows] = [4, routes, routes, tokens * widest, routes * widest].map(|words| {
-            let start = end;
-            end += (4 * words).next_multiple_of(APART);
-            start
-        });
+        let copies = (MOST_COMBINE_BLOCKS * ANSWER_STRIDE / 4) as usize;
+        let [header, answers, ids, weights, x, rows] = [4, copies, routes, routes, tokens * widest, routes * widest]
+            .map(|words| {
+                let start = end;
+                end += (4 * words).next_multiple_of(APART);
+                start
+            });
         let (memory, gate) = (device.pinned(end)?, device.signal()?);
         gate.word(0).store(GATE_OPEN, Ordering::Release);
-        Ok(Self { memory, gate, answer, ids, weights, x, rows, hidden, failure: Mutex::new(None) })
+        Ok(Self {
+            memory,
+            gate,
+            header,
+            answers,
+            ids,
+            weights,
+            x,
+            rows,
+            hidden,
+            answered: AtomicU32::new(0),
+            failure: Mutex::new(None),
+        })
     }
 
     pub fn doorbell(&self) -> u32 {
-        self.memory.word(offset_of!(RequestHeader, doorbell)).load(Ordering::Acquire)
+        self.memory.word(0).load(Ordering::Acquire)
     }
 
-    fn answer_word(&self, member: usize) -> &AtomicU32 {
-        self.memory.word(self.answer + member)
+    fn answer_word(&self, copy: usize, member: usize) -> &AtomicU32 {
+        self.memory.word(self.answers + copy * ANSWER_STRIDE as usize + member)
     }
 
-    /// The number of the request that waits for its answer.
+    /// The number of the request that waits for its rows.
     pub fn unanswered(&self) -> Option<u32> {
         let asked = self.doorbell();
-        (asked != self.answer_word(offset_of!(Answer, sequence)).load(Ordering::Relaxed)).then_some(asked)
+        (asked != self.answered.load(Ordering::Relaxed)).then_some(asked)
     }
 
     /// # Safety
     ///
     /// Only one thread calls it, once for each ring of the doorbell.
     pub unsafe fn request(&self) -> Request<'_> {
-        let header = |member| self.memory.word(member).load(Ordering::Relaxed) as usize;
+        let header = |member| self.memory.word(self.header + member).load(Ordering::Relaxed) as usize;
         let (layer, tokens) = (header(offset_of!(RequestHeader, layer)), header(offset_of!(RequestHeader, tokens)));
         let (routes, hidden) = (tokens * header(offset_of!(RequestHeader, top_k)), self.hidden[layer]);
         let at = |offset| self.memory.host().wrapping_add(offset);
@@ -113,29 +131,38 @@ impl Mailbox {
         }
     }
 
-    pub fn reply(&self, sequence: u32, busy: Duration, late: Duration) {
+    /// Answers a request that had so many values of `x`.
+    pub fn reply(&self, sequence: u32, values: usize, busy: Duration, late: Duration) {
         let nanoseconds = |time: Duration| u32::try_from(time.as_nanos()).unwrap_or(u32::MAX);
         let failure = self.failure();
         if failure.is_none() {
-            self.answer_word(offset_of!(Answer, busy_ns)).store(nanoseconds(busy), Ordering::Relaxed);
-            self.answer_word(offset_of!(Answer, late_ns)).store(nanoseconds(late), Ordering::Relaxed);
-            self.answer_word(offset_of!(Answer, sequence)).store(sequence, Ordering::Release);
-            self.open_gate();
+            self.answer_word(0, offset_of!(Answer, busy_ns)).store(nanoseconds(busy), Ordering::Relaxed);
+            self.answer_word(0, offset_of!(Answer, late_ns)).store(nanoseconds(late), Ordering::Relaxed);
+            self.answered.store(sequence, Ordering::Relaxed);
+            self.release(sequence, combine_blocks(values));
         }
     }
 
-    /// Releases the stream, for good. The first reason is kept.
-    pub fn fail(&self, reason: String) {
-        self.failure().get_or_insert(reason);
-        self.open_gate();
+    /// Ends the handshake for good, and refuses the request that waits, if any. The first reason is kept.
+    pub fn fail(&self, reason: &str) {
+        self.failure().get_or_insert_with(|| reason.to_owned());
+        self.refuse_if_failed();
+    }
+
+    pub fn refuse_if_failed(&self) {
+        if let (Some(_), Some(sequence)) = (&*self.failure(), self.unanswered()) {
+            self.release(sequence | REFUSED, MOST_COMBINE_BLOCKS as usize);
+        }
+    }
+
+    fn release(&self, sequence: u32, copies: usize) {
+        let answer = |copy| self.answer_word(copy, offset_of!(Answer, sequence)).store(sequence, Ordering::Release);
+        (0..copies).for_each(answer);
+        self.gate.word(0).store(GATE_OPEN, Ordering::Release);
     }
 
     pub fn failure(&self) -> MutexGuard<'_, Option<String>> {
         self.failure.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    pub fn open_gate(&self) {
-        self.gate.word(0).store(GATE_OPEN, Ordering::Release);
     }
 
     pub fn gate_is_open(&self) -> bool {

@@ -59,11 +59,12 @@ impl Handshake {
 
     /// For publish, or for an ensure that publishes. The step must be within the capacity.
     pub fn arguments(&self, layer: usize, step: &DeviceStep, cpu_ids: DevicePtr) -> PublishArguments {
-        let Mailbox { memory, gate, x, ids, weights, hidden, .. } = &*self.mailbox;
+        let Mailbox { memory, gate, header, x, ids, weights, hidden, .. } = &*self.mailbox;
         PublishArguments {
             channel: self.channel.ptr(),
             gate: gate.ptr(),
-            request: memory.ptr(),
+            doorbell: memory.ptr(),
+            header: memory.at(*header),
             host_x: memory.at(*x),
             host_ids: memory.at(*ids),
             host_weights: memory.at(*weights),
@@ -95,10 +96,10 @@ impl Handshake {
     ///
     /// The step is the one that was published, and its arrays and `parts` outlive the work.
     pub unsafe fn combine(&self, stream: &Stream, step: &DeviceStep, parts: &Parts) -> Result<()> {
-        let Mailbox { memory, gate, answer, rows, .. } = &*self.mailbox;
+        let Mailbox { memory, gate, answers, rows, .. } = &*self.mailbox;
         let mut spin_ns = 0;
         match self.wait {
-            // The watchdog opens the gate first; this deadline is for a host that has stopped altogether.
+            // The watchdog refuses the request first; this deadline is for a host that has stopped altogether.
             Wait::Spin => spin_ns = u64::try_from((2 * self.deadline).as_nanos()).unwrap_or(u64::MAX),
             Wait::Host => {
                 stream.synchronize()?;
@@ -111,8 +112,7 @@ impl Handshake {
         }
         let cpu = CombineArguments {
             channel: self.channel.ptr(),
-            gate: gate.ptr(),
-            answer: memory.at(*answer),
+            answers: memory.at(*answers),
             cpu_rows: memory.at(*rows),
             spin_ns,
             ..CombineArguments::default()

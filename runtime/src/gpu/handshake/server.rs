@@ -45,7 +45,7 @@ impl Drop for Server {
     fn drop(&mut self) {
         // A worker that is stuck cannot be joined. It keeps the mailbox alive by itself.
         let stuck = self.mailbox.unanswered().is_some();
-        self.mailbox.fail("the handshake was shut down".into());
+        self.mailbox.fail("the handshake was shut down");
         self.stop.store(true, Ordering::Relaxed);
         for thread in self.threads.drain(..) {
             thread.thread().unpark();
@@ -73,12 +73,14 @@ fn serve(mailbox: &Mailbox, stop: &AtomicBool, mut work: Work) {
         served = mailbox.doorbell();
         let start = Instant::now();
         // SAFETY: this thread alone serves, and the doorbell has rung anew.
-        match catch_unwind(AssertUnwindSafe(|| work(unsafe { mailbox.request() }))) {
-            Ok(Ok(())) => mailbox.reply(served, start.elapsed(), late),
-            Ok(Err(error)) => return mailbox.fail(format!("the CPU's share of a step failed: {error}")),
+        let request = unsafe { mailbox.request() };
+        let values = request.step.x.len();
+        match catch_unwind(AssertUnwindSafe(|| work(request))) {
+            Ok(Ok(())) => mailbox.reply(served, values, start.elapsed(), late),
+            Ok(Err(error)) => return mailbox.fail(&format!("the CPU's share of a step failed: {error}")),
             Err(panic) => {
                 let message = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref().copied());
-                return mailbox.fail(format!("a CPU worker panicked: {}", message.unwrap_or_default()));
+                return mailbox.fail(&format!("a CPU worker panicked: {}", message.unwrap_or_default()));
             }
         }
     }
@@ -92,11 +94,9 @@ fn watch(mailbox: &Mailbox, stop: &AtomicBool, deadline: Duration) {
         if unanswered != waiting {
             (waiting, since) = (unanswered, Instant::now());
         } else if waiting.is_some() && since.elapsed() >= deadline {
-            mailbox.fail(format!("the CPU did not finish its share of a step within {deadline:?}"));
+            mailbox.fail(&format!("the CPU did not finish its share of a step within {deadline:?}"));
         }
-        // Steps that were queued before a failure may shut the gate again.
-        if mailbox.failure().is_some() {
-            mailbox.open_gate();
-        }
+        // Steps that were queued before a failure may ring again.
+        mailbox.refuse_if_failed();
     }
 }

@@ -36,6 +36,16 @@ shared_constants! {
     MOST_FETCHES = 512;
     MOST_THREADS = 1024;
     COMBINE_THREADS = 128;
+    MOST_COMBINE_BLOCKS = 64;
+    /// Bytes between the copies of an answer.
+    ANSWER_STRIDE = 128;
+    /// Set in the sequence number of an answer that brings no rows. Sequence numbers wrap below it.
+    REFUSED = 1 << 31;
+}
+
+/// Combine's grid for so many values of `y`; each block reads a copy of the answer.
+pub fn combine_blocks(values: usize) -> usize {
+    (values / 4).div_ceil(COMBINE_THREADS as usize).clamp(1, MOST_COMBINE_BLOCKS as usize)
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -117,6 +127,7 @@ kernel_struct! {
     #[derive(Default)]
     pub struct Balance {
         started: u64 as "u64",
+        fetching: u64 as "u64",
         fetched: u64 as "u64",
         fetches: u32 as "u32",
         cpu_experts: u32 as "u32",
@@ -127,7 +138,8 @@ kernel_struct! {
         round_trip: f32 as "float",
         savings: f32 as "float",
         trial_steps: u32 as "u32",
-        padding: u32 as "u32",
+        /// In a trial, what the best split would have taken.
+        forgone: f32 as "float",
     }
 }
 
@@ -143,8 +155,6 @@ kernel_struct! {
 
 kernel_struct! {
     pub struct RequestHeader {
-        /// The request's sequence number, stored last.
-        doorbell: u32 as "u32",
         layer: u32 as "u32",
         tokens: u32 as "u32",
         top_k: u32 as "u32",
@@ -157,7 +167,6 @@ kernel_struct! {
         busy_ns: u32 as "u32",
         /// How long the request may have waited for a sleeping thread.
         late_ns: u32 as "u32",
-        padding: u32 as "u32",
     }
 }
 
@@ -167,7 +176,8 @@ kernel_struct! {
         /// Null if ensure is not to publish.
         channel: DevicePtr as "Channel*",
         gate: DevicePtr as "u32*",
-        request: DevicePtr as "RequestHeader*",
+        doorbell: DevicePtr as "u32*",
+        header: DevicePtr as "RequestHeader*",
         host_x: DevicePtr as "float4*",
         host_ids: DevicePtr as "i32*",
         host_weights: DevicePtr as "float*",
@@ -235,10 +245,9 @@ kernel_struct! {
 kernel_struct! {
     #[derive(Default)]
     pub struct CombineArguments {
-        /// Null in a step without the CPU, as are the next three.
+        /// Null in a step without the CPU, as are the next two.
         channel: DevicePtr as "Channel*",
-        gate: DevicePtr as "const u32*",
-        answer: DevicePtr as "const Answer*",
+        answers: DevicePtr as "const u8*",
         cpu_rows: DevicePtr as "const uint4*",
         gpu_rows: DevicePtr as "const uint4*",
         sources: DevicePtr as "const i32*",
@@ -247,7 +256,7 @@ kernel_struct! {
         fault: DevicePtr as "u32*",
         /// Null, or a word that makes the whole output NaN if it is set.
         spoiled: DevicePtr as "const u32*",
-        /// How long to wait for the gate; 0 if the stream has waited.
+        /// How long to poll for the answer; 0 if the stream has waited.
         spin_ns: u64 as "u64",
         y_dtype: u32 as "u32",
         tokens: u32 as "u32",

@@ -118,11 +118,10 @@ impl StepKernels {
             hidden: parts.hidden as u32,
             ..cpu
         };
-        let blocks = (step.tokens * parts.hidden / 4).div_ceil(abi::COMBINE_THREADS as usize) as u32;
-        let blocks = blocks.min(4 * self.device.info().multiprocessors);
+        let blocks = abi::combine_blocks(step.tokens * parts.hidden) as u32;
         // An early start is only possible right behind another kernel.
         let follows_kernel = cpu.channel == 0 || cpu.spin_ns != 0;
-        let shape = Launch::new(1 + blocks, abi::COMBINE_THREADS).dependent(follows_kernel);
+        let shape = Launch::new(blocks, abi::COMBINE_THREADS + 32).dependent(follows_kernel);
         // SAFETY: the caller's promise.
         Ok(unsafe { stream.launch(&self.combine, shape, &arguments) }?)
     }
