@@ -65,7 +65,7 @@ pub fn tuned_schedules(options: &Options, device: Option<&Device>) -> Result<imp
     let (profile, options) = (Profile::load(), options.clone());
     Ok(move |key: &Key| {
         let threads = profile.tuned_threads(&options, &key.problem, &hardware).unwrap_or(hardware.threads);
-        Schedule(profile.schedule(key, &Hardware { threads, ..hardware.clone() }))
+        Schedule::tuned(&profile, key, &Hardware { threads, ..hardware.clone() })
     })
 }
 

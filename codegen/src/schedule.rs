@@ -2,9 +2,10 @@
 
 use std::collections::BTreeMap;
 
+use ftgen_runtime::profile::{Hardware, Profile};
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, Result};
+use crate::{Error, Key, Result};
 
 /// One choice of a family.
 #[derive(Clone, Debug, PartialEq)]
@@ -27,6 +28,13 @@ impl Knob {
 pub struct Schedule(pub BTreeMap<String, i64>);
 
 impl Schedule {
+    /// What `ftgen tune` found. A profile outlives ftgen's versions, so a setting that is no candidate now is dropped.
+    pub fn tuned(profile: &Profile, key: &Key, hardware: &Hardware) -> Self {
+        let (mut settings, knobs) = (profile.schedule(key, hardware), crate::knobs(key));
+        settings.retain(|name, value| knobs.iter().any(|knob| knob.name == name && knob.candidates.contains(value)));
+        Self(settings)
+    }
+
     /// The value of one of these knobs.
     pub fn value(&self, knobs: &[Knob], name: &str) -> i64 {
         let default = || knobs.iter().find(|knob| knob.name == name).expect("a knob of this family").default;

@@ -25,14 +25,18 @@ fn with_bundle() -> (Scratch, String) {
 fn two_builds_give_the_same_bytes_and_need_no_gpu_compiler() {
     let scratch = Scratch::new();
     for name in ["a", "b"] {
-        let mut build = scratch.command(&format!("build {MODEL} -o {name} --gpu sm_86 --cpu portable --precision fast"));
+        let mut build =
+            scratch.command(&format!("build {MODEL} -o {name} --gpu sm_86 --cpu portable --precision fast"));
         build.env("FTGEN_CACHE", scratch.path(&format!("cache-{name}"))).env("FTGEN_NVRTC", "absent");
         assert!(succeeded(build.output().unwrap()).contains("cpu portable"));
     }
     let bundle = files(&scratch, "a");
     assert!(bundle == files(&scratch, "b"));
     let count = |ending| bundle.keys().filter(|name| name.ends_with(ending)).count();
-    assert_eq!(["manifest.json", ".ll", ".o", "_sm_86.cu", "_cuda.cu", ".hip", ".cubin"].map(count), [1, 1, 1, 3, 3, 3, 0]);
+    assert_eq!(
+        ["manifest.json", ".ll", ".o", "_sm_86.cu", "_cuda.cu", ".hip", ".cubin"].map(count),
+        [1, 1, 1, 3, 3, 3, 0]
+    );
 }
 
 #[test]

@@ -2,7 +2,11 @@
 
 use std::process::{Command, Output, Stdio};
 
-use ftgen_runtime::profile::{Profile, Tuned};
+use ftgen_codegen::{Family, Key, Problem, Schedule};
+use ftgen_formats::LayerSpec;
+use ftgen_runtime::cpu::tier::Tier;
+use ftgen_runtime::profile::{CpuSetup, Hardware, Profile, Tuned};
+use ftgen_runtime::{Bundle, Options, Precision};
 use safetensors::tensor::{Dtype, TensorView};
 use serde_json::Value;
 use tempfile::TempDir;
@@ -148,6 +152,32 @@ fn a_killed_sweep_resumes_where_it_stopped() {
     assert_eq!(reasons.filter(|why| why.contains("wrong") || why.contains("reproducible")).count(), 0, "{sweep}");
     assert_eq!(serde_json::to_value(&user.profile().schedules[0].schedule).unwrap(), sweep["schedule"]);
     assert!(user.picture().contains("speed-up"));
+}
+
+#[test]
+fn build_uses_the_profile_unasked_and_survives_a_stale_one() {
+    let user = User::new();
+    let problem = Problem { layer: LayerSpec::uniform("q4_0", [256, 64, 8, 2]).unwrap(), precision: Precision::Fast };
+    let key = Key { family: Family::Cpu, problem, target: Tier::best().to_string() };
+    let knob = ftgen_codegen::knobs(&key).remove(0);
+    let other = *knob.candidates.iter().find(|value| **value != knob.default).unwrap();
+    // The sweep chose one thread, and tuned the schedule for that.
+    let all = Hardware::new(&Options::default(), None).unwrap();
+    let (one, isa) = (Hardware { threads: 1, ..all.clone() }, key.target.clone());
+    let setup = CpuSetup { hardware: all, problem: key.problem.to_string(), isa, threads: 1 };
+    for (stored, used) in [(other, other), (-7, knob.default)] {
+        let schedule = Schedule::default().with(knob.name, stored).with("retired", 1).0;
+        let tuned = Tuned { hardware: one.clone(), kernel: key.name(), schedule, tried: [].into() };
+        let store = |profile: &mut Profile| {
+            profile.set_cpu_setup(setup.clone());
+            profile.set_schedule(key.family, tuned);
+        };
+        Profile::update_at(&user.0.path().join("profile.json"), store).unwrap();
+        user.run(&format!("build config.json --format q4_0 --cpu {} --gpu none --precision fast -o out", key.target));
+        let expected = ftgen_codegen::generate(&key, &Schedule::default().with(knob.name, used)).unwrap();
+        let unit = Bundle::open(user.0.path().join("out")).unwrap().units.remove(0);
+        assert!(unit.source == expected.source && unit.plan == expected.plan, "{}={stored}", knob.name);
+    }
 }
 
 #[test]

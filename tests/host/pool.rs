@@ -1,3 +1,4 @@
+use std::sync::Mutex;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::Duration;
@@ -6,7 +7,7 @@ use ftgen_codegen::{Family, Key, Problem, Schedule, build_bundle};
 use ftgen_runtime::Options;
 use ftgen_runtime::cpu::pool::{Placement, Pool};
 use ftgen_runtime::cpu::tier::Tier;
-use ftgen_runtime::cpu::topology::System;
+use ftgen_runtime::cpu::topology::{System, mask_of};
 use ftgen_runtime::cpu::{CpuExecutor, Output};
 use ftgen_runtime::reference::Sample;
 use ftgen_testkit::layers;
@@ -126,11 +127,18 @@ fn an_idle_pool_sleeps_and_wakes_again() {
 }
 
 #[test]
-fn workers_are_pinned_and_the_caller_is_left_alone() {
+fn workers_are_pinned_apart_from_each_other_and_from_a_pinned_caller() {
     let allowed = System::this().allowed;
     let mut pool = Pool::new(&Placement { cores: Some(allowed.clone()), ..Placement::default() }).unwrap();
-    on_every_thread(&mut pool, |index| match index {
-        0 => assert_eq!(System::this().allowed, allowed),
-        _ => assert_eq!(System::this().allowed, [allowed[index]]),
-    });
+    on_every_thread(&mut pool, |index| assert!(index > 0 || System::this().allowed == allowed));
+    for &cpu in allowed.iter().rev().take(4) {
+        let mask = mask_of(&[cpu]);
+        // SAFETY: the size is the mask's.
+        assert_eq!(unsafe { libc::sched_setaffinity(0, size_of_val(&mask), mask.as_ptr().cast()) }, 0);
+        let seats = Mutex::new(Vec::new());
+        on_every_thread(&mut pool, |_| seats.lock().unwrap().extend(System::this().allowed));
+        let mut seats = seats.into_inner().unwrap();
+        seats.sort_unstable();
+        assert_eq!(seats, allowed);
+    }
 }

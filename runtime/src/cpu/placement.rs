@@ -1,5 +1,9 @@
 //! Decides how many threads a pool has and where each runs.
 
+use std::os::unix::thread::JoinHandleExt;
+use std::sync::Once;
+use std::thread::JoinHandle;
+
 use super::topology::{Core, System, mask_of};
 use crate::{Error, Options, Result};
 
@@ -102,11 +106,24 @@ impl Placement {
     }
 }
 
-/// Keeps the calling thread to `cpus`. A denial only costs speed.
+/// Keeps the calling thread to `cpus`.
 pub fn bind_thread(cpus: &[usize]) {
+    // SAFETY: this thread is running.
+    unsafe { set_affinity(libc::pthread_self(), cpus) }
+}
+
+pub fn bind(thread: &JoinHandle<()>, cpus: &[usize]) {
+    // SAFETY: joining or detaching it would have consumed the handle.
+    unsafe { set_affinity(thread.as_pthread_t(), cpus) }
+}
+
+/// `thread` must still exist. A denial only costs speed.
+unsafe fn set_affinity(thread: libc::pthread_t, cpus: &[usize]) {
     let mask = mask_of(cpus);
-    // SAFETY: the size is the mask's.
-    if unsafe { libc::sched_setaffinity(0, size_of_val(&mask), mask.as_ptr().cast()) } != 0 {
-        tracing::warn!("cannot pin a thread to CPUs {cpus:?}: {}", std::io::Error::last_os_error());
+    // SAFETY: the caller's promise, and the size is the mask's.
+    let status = unsafe { libc::pthread_setaffinity_np(thread, size_of_val(&mask), mask.as_ptr().cast()) };
+    if status != 0 {
+        static WARNING: Once = Once::new();
+        WARNING.call_once(|| tracing::warn!("cannot pin threads: {}", std::io::Error::from_raw_os_error(status)));
     }
 }

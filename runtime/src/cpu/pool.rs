@@ -13,7 +13,7 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 pub use super::placement::Placement;
-use super::placement::{Seating, bind_thread};
+use super::placement::{Seating, bind};
 use crate::{Error, Result};
 
 /// A waiting thread keeps its core for this long, which is more than the last task of a decode step takes.
@@ -80,13 +80,12 @@ impl Pool {
         });
         let mut pool = Self { shared, workers: Vec::new(), seating };
         for index in 1..pool.threads() {
-            let (shared, cpus) = (pool.shared.clone(), pool.seating.cpus[index].clone());
+            let shared = pool.shared.clone();
             let builder = std::thread::Builder::new().name(format!("ftgen-cpu-{index}")).stack_size(STACK_BYTES);
-            let worker = builder.spawn(move || {
-                bind_thread(&cpus);
-                shared.serve(index);
-            });
-            pool.workers.push(worker.map_err(|cause| Error::Unavailable(format!("cannot start a thread: {cause}")))?);
+            let worker = builder.spawn(move || shared.serve(index));
+            let worker = worker.map_err(|cause| Error::Unavailable(format!("cannot start a thread: {cause}")))?;
+            bind(&worker, &pool.seating.cpus[index]);
+            pool.workers.push(worker);
         }
         Ok(pool)
     }
@@ -101,8 +100,20 @@ impl Pool {
         &self.seating
     }
 
+    /// If the caller is on a pinned worker's CPU, that worker takes the free seat rather than turns with it.
+    fn make_room_for_caller(&mut self) {
+        // SAFETY: the call has no arguments. It reads memory that the kernel shares.
+        let here = [unsafe { libc::sched_getcpu() } as usize];
+        let seats = &mut self.seating.cpus;
+        if let Some(seat @ 1..) = seats.iter().position(|cpus| *cpus == here) {
+            seats.swap(0, seat);
+            bind(&self.workers[seat - 1], &seats[seat]);
+        }
+    }
+
     /// Runs `job` on this thread and on each worker that wakes before it returns here. Allocates nothing.
     pub fn run(&mut self, job: impl Fn(&Worker) + Sync) -> Result<()> {
+        self.make_room_for_caller();
         let shared = &*self.shared;
         let door = &shared.door.0;
         // SAFETY: the door is closed and `&mut self` excludes other callers. The borrow is erased only until the wait

@@ -84,7 +84,7 @@ impl Common {
             ensure!(known.contains(&name.as_str()), "these kernels have no knob {name}, only {}", known.join(", "));
         }
         let profile = Profile::load();
-        let schedule = |key: &Key| profile.schedule(key, hardware).into_iter().chain(set.clone()).collect();
+        let schedule = |key: &Key| Schedule::tuned(&profile, key, hardware).0.into_iter().chain(set.clone()).collect();
         Ok(ftgen_codegen::build_bundle(keys, |key| Schedule(schedule(key)))?)
     }
 

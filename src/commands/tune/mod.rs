@@ -238,9 +238,10 @@ impl Tuner<'_> {
     /// Goes on from where the profile says that the kernel's last sweep stopped, and saves after every contest.
     fn schedule<R: Rig>(&mut self, key: &Key, batches: &[usize], new_rig: impl FnOnce() -> Result<R>) -> Result<()> {
         let (hardware, knobs) = (self.hardware()?, ftgen_codegen::knobs(key));
-        let stored = Profile::load().tuned(key, &hardware).cloned();
-        let (stored, mut tried) = stored.map(|tuned| (Schedule(tuned.schedule), tuned.tried)).unwrap_or_default();
-        tried.retain(|_| !self.arguments.again);
+        let profile = Profile::load();
+        let resumed = profile.tuned(key, &hardware).filter(|_| !self.arguments.again);
+        let mut tried = resumed.map(|tuned| tuned.tried.clone()).unwrap_or_default();
+        let stored = Schedule::tuned(&profile, key, &hardware);
         let setting = |knob: &Knob, value: i64| format!("{}={value}", knob.name);
         let default = self.variant("", Schedule::default());
         self.sweep(key.name(), batches, default, new_rig, |tuner, sweep| {

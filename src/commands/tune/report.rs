@@ -55,6 +55,6 @@ impl Outcome {
         let points: Vec<_> =
             self.trials.iter().enumerate().filter(is_last).filter_map(|(_, trial)| point(trial)).collect();
         let (title, level) = (self.kernel.clone(), Some(("the best before it".into(), 1.0)));
-        (!points.is_empty()).then(|| Chart { title, y_label: "speed-up", bars: true, points, level, x_label: "" })
+        (!points.is_empty()).then_some(Chart { title, y_label: "speed-up", bars: true, points, level, x_label: "" })
     }
 }
