@@ -1,14 +1,21 @@
 //! The CPU's kernels and their executor.
 
+mod arm;
+mod executor;
+mod machine_code;
+mod numbers;
 mod tiers;
 mod twins;
 
 use ftgen_codegen::{Family, Key, Problem, Schedule, build_unit};
-use ftgen_formats::LayerSpec;
+use ftgen_formats::{Format, LayerSpec};
 use ftgen_runtime::cpu::tier::Tier;
 use ftgen_runtime::cpu::{CpuExecutor, Output};
+use ftgen_runtime::reference::Sample;
 use ftgen_runtime::store::Records;
 use ftgen_runtime::{Bundle, HostStep, Options, Precision};
+use ftgen_testkit::layers::{assert_accurate, assert_same_bits, every_feature, mixed, records, uniform};
+use rayon::prelude::*;
 
 fn key(layer: &LayerSpec, precision: Precision, tier: Tier) -> Key {
     Key { family: Family::Cpu, problem: Problem { layer: layer.clone(), precision }, target: tier.name().into() }
@@ -30,4 +37,23 @@ fn forward(executor: &mut CpuExecutor, records: &Records, step: &HostStep) -> Ve
     let mut y = vec![f32::NAN; step.x.len()];
     executor.run(records, step, Output::Tokens(&mut y)).unwrap();
     y
+}
+
+/// The best tier's kernels at the default precision.
+fn best(layer: &LayerSpec) -> Bundle {
+    bundle(&key(layer, Precision::Fast, Tier::best()))
+}
+
+/// Every format, three to a layer. Integers keep apart from floats, so that their layers' bits are promised.
+fn format_layers() -> Vec<LayerSpec> {
+    let (floats, integers): (Vec<_>, _) = Format::names().partition(|name| Format::named(name).unwrap().is_float());
+    let layers = |names: Vec<&'static str>| {
+        let layer = move |first: usize| mixed([0, 1, 2].map(|part| names[(first + part) % names.len()]));
+        move |first| LayerSpec { hidden: 320, intermediate: 288, ..layer(first) }
+    };
+    [floats, integers].into_iter().flat_map(|names| (0..names.len()).step_by(3).map(layers(names))).collect()
+}
+
+fn has_floats(layer: &LayerSpec) -> bool {
+    layer.matrices().any(|(_, matrix)| matrix.format.is_float())
 }

@@ -1,6 +1,6 @@
-//! Runs any tier's kernels on this processor, with each intrinsic replaced by a twin in plain IR.
+//! Runs any x86 tier's kernels on this processor, with each intrinsic replaced by a twin in plain IR.
 //!
-//! That checks the kernels' logic. The instructions themselves run only on their hardware, or under qemu.
+//! That checks the kernels' logic. The instructions themselves run only on their hardware.
 
 use std::collections::BTreeSet;
 
@@ -21,7 +21,7 @@ impl Tiles {
 /// The key's kernels, labelled as the best tier that runs here.
 pub fn bundle(key: &Key, schedule: &Schedule, tiles: &mut Tiles) -> Bundle {
     let Generated { source, plan } = generate(key, schedule).unwrap();
-    let mut source = source.replace("@llvm.x86.", "@twin.").replace("@llvm.aarch64.", "@twin.");
+    let mut source = source.replace("@llvm.x86.", "@twin.");
     let name = |rest: &str| rest.split('(').next().unwrap().to_owned();
     for name in source.split("@twin.").skip(1).map(name).collect::<BTreeSet<_>>() {
         source += &twin(&name, tiles.0.as_mut_ptr() as usize);
@@ -37,10 +37,10 @@ fn twin(name: &str, tiles: usize) -> String {
     };
     let tile =
         |name: &str| format!("%{name}.at = getelementptr [1024 x i8], ptr inttoptr (i64 {tiles} to ptr), i8 %{name}\n");
-    let dot = |extend_w: &str| {
+    let dot = || {
         let body = [
             lane("c", "i32"),
-            bytes("w", 4, extend_w),
+            bytes("w", 4, "zext"),
             bytes("x", 4, "sext"),
             sum_of_products(4),
             "%r = add i32 %c0, %sum".into(),
@@ -51,9 +51,9 @@ fn twin(name: &str, tiles: usize) -> String {
             lanewise("%words", "i32", &["%words %c", "%bytes %w", "%bytes %x"], &body.concat()),
         )
     };
-    let shuffle = |table: &str, index: &str| {
-        let body = format!("{}{index}\n%r = extractelement {table} %t, i32 %place", bytes("x", 1, "zext"));
-        define("%bytes", &format!("{table} %t, %bytes %x"), lanewise("%bytes", "i8", &["%bytes %x"], &body))
+    let shuffle = |index: &str| {
+        let body = format!("{}{index}\n%r = extractelement %bytes %t, i32 %place", bytes("x", 1, "zext"));
+        define("%bytes", "%bytes %t, %bytes %x", lanewise("%bytes", "i8", &["%bytes %x"], &body))
     };
     let gather = |parameters: &str| {
         let body = lane("x", "i32") + "%at = getelementptr i32, ptr %t, i32 %x0\n%r = load i32, ptr %at";
@@ -69,8 +69,7 @@ fn twin(name: &str, tiles: usize) -> String {
         )
     };
     match name {
-        "avx512.vpdpbusd.256" | "avx512.vpdpbusd.512" | "neon.usdot.v4i32.v16i8" => dot("zext"),
-        "neon.sdot.v4i32.v16i8" => dot("sext"),
+        "avx512.vpdpbusd.256" | "avx512.vpdpbusd.512" => dot(),
         "avx2.pmadd.ub.sw" | "avx512.pmaddubs.w.512" => {
             let saturate = "%low = call i32 @llvm.smax(i32 %sum, i32 -32768)
                 %kept = call i32 @llvm.smin(i32 %low, i32 32767)\n%r = trunc i32 %kept to i16";
@@ -84,9 +83,9 @@ fn twin(name: &str, tiles: usize) -> String {
         }
         // The kernels' indices never have the top bit, which would give 0.
         "avx2.pshuf.b" | "avx512.pshuf.b.512" => {
-            shuffle("%bytes", "%half = and i32 %i, -16\n%low = and i32 %x0, 15\n%place = or i32 %half, %low")
+            shuffle("%half = and i32 %i, -16\n%low = and i32 %x0, 15\n%place = or i32 %half, %low")
         }
-        "avx512.permvar.qi.512" => shuffle("%bytes", "%place = and i32 %x0, 63"),
+        "avx512.permvar.qi.512" => shuffle("%place = and i32 %x0, 63"),
         "avx512.pmultishift.qb.512" => {
             let body = bytes("c", 1, "zext")
                 + "%word = lshr i32 %i, 3\n%at = getelementptr i64, ptr %x.memory, i32 %word\n%x0 = load i64, ptr %at
@@ -94,7 +93,6 @@ fn twin(name: &str, tiles: usize) -> String {
                 %r = trunc i64 %turned to i8";
             define("%bytes", "%bytes %c, %bytes %x", lanewise("%bytes", "i8", &["%bytes %c", "%bytes %x"], &body))
         }
-        "neon.tbl1.v16i8" => shuffle("<16 x i8>", "%place = freeze i32 %x0"),
         "avx2.gather.d.d.256" => gather("%words %old, ptr %t, %words %x, %words %all, i8 %four"),
         "avx512.mask.gather.dpi.512" => gather("%words %old, ptr %t, %words %x, %mask %all, i32 %four"),
         "avx2.psign.b" => {
@@ -104,7 +102,6 @@ fn twin(name: &str, tiles: usize) -> String {
             define("%bytes", "%bytes %x, %bytes %w", lanewise("%bytes", "i8", &["%bytes %x", "%bytes %w"], &body))
         }
         "avx512bf16.dpbf16ps.512" => dot_bf16("<32 x bfloat>"),
-        "neon.bfdot.v4f32.v8bf16" => dot_bf16("<8 x bfloat>"),
         "ldtilecfg" => define("void", "ptr %shapes", "ret void".into()),
         "tilerelease" => define("void", "", "ret void".into()),
         "tileloadd64" | "tilestored64" => {
