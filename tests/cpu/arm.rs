@@ -26,6 +26,7 @@ fn driver(records: &Records, plan: &Plan, path: &PathPlan) -> String {
     let LayerSpec { hidden, intermediate, .. } = records.spec;
     let sizes = [
         ("TOKENS", TOKENS),
+        ("INTERLEAVED", path.interleaved.into()),
         ("HIDDEN", hidden),
         ("RECORD_BYTES", records.layout.bytes),
         ("ROUTE_PADDING", ROUTE_PADDING),
@@ -48,7 +49,9 @@ fn driver(records: &Records, plan: &Plan, path: &PathPlan) -> String {
 }
 
 fn emulate(folder: &Path, unit: &Unit, driver: &str, input: &[u8], processor: &str) -> Vec<f32> {
-    for (name, contents) in [("kernels.o", unit.binary.as_deref().unwrap()), ("main.c", driver.as_bytes()), ("in", input)] {
+    for (name, contents) in
+        [("kernels.o", unit.binary.as_deref().unwrap()), ("main.c", driver.as_bytes()), ("in", input)]
+    {
         fs::write(folder.join(name), contents).unwrap();
     }
     output(Command::new("aarch64-linux-gnu-gcc").args(["-static", "main.c", "kernels.o"]).current_dir(folder));

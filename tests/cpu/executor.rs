@@ -108,7 +108,11 @@ fn skipped_routes_read_nothing_and_ids_may_repeat() {
     let layout = RecordLayout::new(&layer);
     // Expert 0, where a skipped route might land, is all NaN. The last is another instance's.
     let poisoned = Records::build(&layer, 0..5, |expert, record| {
-        if expert == 0 { record.fill(0xff) } else { layout.synthesize(expert as u64, record) }
+        if expert == 0 {
+            record.fill(0xff)
+        } else {
+            layout.synthesize(expert as u64, record)
+        }
         Ok(())
     });
     let (records, x) = (poisoned.unwrap(), Sample::new(&layer, 3, 1).x);
@@ -167,7 +171,8 @@ fn a_long_batch_runs_in_chunks_and_allocates_nothing() {
     let before = ALLOCATIONS.get();
     executor.run(&records, &sample.step(), Output::Tokens(&mut y)).unwrap();
     assert_eq!(ALLOCATIONS.get(), before);
-    let tail = HostStep { x: &sample.x[8000 * 64..], ids: &sample.ids[8000 * 8..], weights: &sample.weights[8000 * 8..] };
+    let tail =
+        HostStep { x: &sample.x[8000 * 64..], ids: &sample.ids[8000 * 8..], weights: &sample.weights[8000 * 8..] };
     assert_accurate(&y[8000 * 64..], &records, &tail, Precision::Fast, "the last chunk");
     assert!(y.iter().zip(&sample.x).all(|(y, x)| y != x), "a token was left out");
 }
@@ -227,7 +232,8 @@ fn awkward_widths_read_nothing_past_their_arrays() {
         let layer = LayerSpec::uniform(format, [hidden, intermediate, 1, 1]).unwrap();
         let (model, sample) = (records(&layer), Sample::new(&layer, 17, 1));
         let [bank, x] = [model.bytes(), bytemuck::cast_slice(&sample.x)].map(Guarded::new);
-        let (records, step) = (Records::mapping(&layer, 0..1, bank), HostStep { x: bytemuck::cast_slice(&x), ..sample.step() });
+        let (records, step) =
+            (Records::mapping(&layer, 0..1, bank), HostStep { x: bytemuck::cast_slice(&x), ..sample.step() });
         let y = forward(&mut executor(&best(&layer), |_| {}), &records, &step);
         assert_accurate(&y, &records, &step, Precision::Fast, "awkward widths");
     });

@@ -70,7 +70,9 @@ fn the_largest_products_saturate_no_sum() {
 
 #[test]
 fn a_nan_or_an_infinity_spoils_its_own_token_and_no_other() {
-    for (layer, tier) in [(uniform("q4_k"), Tier::best()), (uniform("bf16"), Tier::best()), (uniform("bf16"), Tier::Amx)] {
+    for (layer, tier) in
+        [(uniform("q4_k"), Tier::best()), (uniform("bf16"), Tier::best()), (uniform("bf16"), Tier::Amx)]
+    {
         let (records, mut sample, mut tiles) = (records(&layer), uneven(&layer), Tiles::new());
         let mut executor = executor(&kernels(&key(&layer, Precision::Fast, tier), &mut tiles), |_| {});
         let clean = forward(&mut executor, &records, &sample.step());

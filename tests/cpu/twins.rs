@@ -104,8 +104,8 @@ fn twin(name: &str, tiles: usize) -> String {
         "avx512bf16.dpbf16ps.512" => dot_bf16("<32 x bfloat>"),
         "ldtilecfg" => define("void", "ptr %shapes", "ret void".into()),
         "tilerelease" => define("void", "", "ret void".into()),
-        "tileloadd64" | "tilestored64" => {
-            let (from, to) = if name == "tileloadd64" { ("%memory", "%row") } else { ("%row", "%memory") };
+        "tileloadd64" | "tileloaddt164" | "tilestored64" => {
+            let (from, to) = if name != "tilestored64" { ("%memory", "%row") } else { ("%row", "%memory") };
             let body = format!(
                 "%offset = mul i32 %i, %step\n%memory = getelementptr i8, ptr %base, i32 %offset
                 %row = getelementptr [64 x i8], ptr %t.at, i32 %i

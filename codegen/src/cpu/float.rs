@@ -27,8 +27,7 @@ pub struct FloatFormat {
     scales: Program,
     /// For each eight columns of a granule.
     prefetches: Vec<Vec<Prefetch>>,
-    /// For a whole granule, if its lines are a GEMM's panel as they are stored.
-    panel_prefetches: Option<Vec<Prefetch>>,
+    is_panel: bool,
 }
 
 impl FloatFormat {
@@ -52,7 +51,7 @@ impl FloatFormat {
             bits: float.bits(),
             span: if matches!(float, Float::F32 | Float::Bf16) { 1 } else { 2 },
             codes_offset: layout.codes_offset,
-            panel_prefetches: Self::is_panel(format).then(|| walk.whole_tiles().prefetches(1, 1).remove(0)),
+            is_panel: Self::is_panel(format),
             scales: printer.finish(scales),
             prefetches: walk.prefetches(1, 4),
             symbol,
@@ -62,7 +61,8 @@ impl FloatFormat {
         }
     }
 
-    fn is_panel(format: &Format) -> bool {
+    /// Whether its blocks are the GEMM's panels as they are stored.
+    pub fn is_panel(format: &Format) -> bool {
         format.codes == Codes::Float(Float::Bf16) && format.fields.is_empty()
     }
 

@@ -32,8 +32,7 @@ pub fn knobs(key: &Key) -> Vec<Knob> {
         // A thread prefetches the next window of weights in this many streams. The hardware's own prefetcher follows
         // each, and keeps more lines in flight than one stream does.
         Knob::new("streams", 4, [2, 4, 8]),
-        // Or, if this is not 0, it prefetches one stream, this many bytes ahead of its reads.
-        Knob::new("distance", 0, [0, 1024, 2048, 4096]),
+        Knob::new("experiment", 0, [0]),
         // 3 prefetches into L1, 2 and 1 into L2, and 0 around the caches.
         Knob::new("locality", 2, [0, 1, 2, 3]),
         // A thread claims at most this many tasks for each route that an expert has,
@@ -48,7 +47,7 @@ pub fn knobs(key: &Key) -> Vec<Knob> {
     if key.problem.layer.matrices().any(|(_, matrix)| matches!(matrix.format.codes, Codes::Codebook(_))) {
         knobs.push(Search::knob(&isa));
     }
-    if Gemm::of(&key.problem, &isa).is_some() {
+    if Gemm::suits(&key.problem, &isa) {
         knobs.push(Knob::new("gemm_from", Gemm::fewest_routes(&key.problem.layer), [4, 8, 16, 32]));
         knobs.push(Knob::new("gemm_tile", 128, [64, 128, 256]));
     }
@@ -98,14 +97,13 @@ pub fn generate(key: &Key, schedule: &Schedule) -> Result<Generated> {
         value if (least..=most).contains(&value) => Ok(value as usize),
         value => Err(Error::Input(format!("the knob {name} is {value}; it must be {least} to {most}"))),
     };
-    let distance = knob("distance", 0, 1 << 20)?;
     let isa = Isa::of(key.target.parse()?);
     let searches = knobs.iter().any(|knob| knob.name == "codebook");
     let settings = Settings {
         search: Search::ALL[if searches { knob("codebook", 0, Search::best(&isa) as i64)? } else { 0 }],
         isa,
         planes: key.problem.precision.planes(),
-        streams: if distance > 0 { 1 } else { knob("streams", 1, 16)? },
+        streams: 1 << knob("streams", 1, 8)?.ilog2(),
         most_routes: knob("token_tile", 1, 128)?,
     };
     let (layout, mut formats) = (RecordLayout::new(layer), Formats::default());
@@ -120,14 +118,15 @@ pub fn generate(key: &Key, schedule: &Schedule) -> Result<Generated> {
         fewest_routes: 1,
         most_routes: settings.most_routes,
         input_per_token: true,
+        interleaved: false,
         shares_input: true,
     };
     let mut paths = vec![Path::new(vector, layer, layout.matrices().map(matrix).collect())];
-    let gemm = Gemm::of(&key.problem, &settings.isa);
+    let gemm = Gemm::suits(&key.problem, &settings.isa).then(|| Gemm::new(&settings.isa, settings.streams));
     if gemm.is_some() {
         let (fewest_routes, most_routes) = (knob("gemm_from", 1, 1 << 20)?, knob("gemm_tile", 1, 256)?);
         let matrix = |(projection, matrix)| {
-            let function = formats.find_or_add(projection, matrix, &settings).0 + ".gemm";
+            let function = formats.find_or_add(projection, matrix, &settings).0;
             Matrix::new(projection, matrix, function, Input::bf16(), most_routes.next_multiple_of(ROUTE_PADDING))
         };
         let plan = PathPlan {
@@ -136,6 +135,7 @@ pub fn generate(key: &Key, schedule: &Schedule) -> Result<Generated> {
             fewest_routes,
             most_routes,
             input_per_token: false,
+            interleaved: true,
             shares_input: true,
         };
         paths.push(Path::new(plan, layer, layout.matrices().map(matrix).collect()));
@@ -147,11 +147,11 @@ pub fn generate(key: &Key, schedule: &Schedule) -> Result<Generated> {
         }
     }
 
-    // A window is a tile of gate and one of up, or about as many bytes of down.
+    // A window is a tile of gate and one of up, or about as many bytes of down, in pairs of tiles.
     let window_bytes = layout.up.tile_stride;
     let plan = Plan {
         paths: paths.iter().map(|path| path.plan.clone()).collect(),
-        down_tiles: ((window_bytes + layout.down.tile_stride / 2) / layout.down.tile_stride).max(1),
+        down_tiles: 2 * ((window_bytes + layout.down.tile_stride) / (2 * layout.down.tile_stride)).max(1),
         claim: knob("claim", 1, 64)?,
         portions: knob("portions", 1, 64)?,
         slot: path::slot(&paths, layer),
@@ -179,12 +179,11 @@ pub fn generate(key: &Key, schedule: &Schedule) -> Result<Generated> {
         "inputs": inputs,
         "paths": paths,
         "gemm": gemm,
-        "slot_bytes": plan.slot.bytes,
         "down_tiles": plan.down_tiles,
         "window_bytes": window_bytes,
-        "first_lines": if distance > 0 { distance } else { window_bytes / settings.streams }.div_ceil(LINE_BYTES),
+        "first_lines": (window_bytes / settings.streams).div_ceil(LINE_BYTES),
         "streams": settings.streams,
-        "distance": distance,
+        "experiment": knob("experiment", 0, 99)?,
         "interleave": knob("interleave", 1, 8)?,
         "locality": knob("locality", 0, 3)?,
     });

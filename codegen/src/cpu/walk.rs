@@ -22,6 +22,13 @@ pub struct Prefetch {
     offset: usize,
 }
 
+impl Prefetch {
+    /// The n-th line, where the streams take turns.
+    pub fn new(line: usize, streams: usize) -> Self {
+        Self { stream: line % streams, offset: line / streams * LINE_BYTES }
+    }
+}
+
 impl Walk {
     pub fn new(layout: &BlockLayout, lanes: usize, streams: usize) -> Self {
         let block_bytes = layout.stride();
@@ -29,15 +36,10 @@ impl Walk {
         Self { block_bytes, pass_advance, streams }
     }
 
-    /// The walk of a kernel that reads all rows in one pass.
-    pub fn whole_tiles(&self) -> Self {
-        Self { pass_advance: self.block_bytes.div_ceil(self.streams), ..*self }
-    }
-
     /// The lines that this many granules of a pass prefetch, dealt evenly into `shares`.
     pub fn prefetches(&self, granules: usize, shares: usize) -> Vec<Vec<Prefetch>> {
         let lines = (self.pass_advance * granules).div_ceil(GRANULES * LINE_BYTES) * self.streams;
-        let line = |line: usize| Prefetch { stream: line % self.streams, offset: line / self.streams * LINE_BYTES };
+        let line = |line| Prefetch::new(line, self.streams);
         let bound = |share: usize| (share * lines).div_ceil(shares);
         (0..shares).map(|share| (bound(share)..bound(share + 1)).map(line).collect()).collect()
     }

@@ -1,9 +1,9 @@
 //! Groups a batch's routes by expert, and gives each its scratch memory.
 
 use std::ops::Range;
-use std::ptr::{null, null_mut};
+use std::ptr::null;
 
-use ftgen_formats::limits;
+use ftgen_formats::{LINE_BYTES, limits};
 
 use super::kernels::{Kernels, ROUTE_PADDING, Route};
 use crate::memory::HostMemory;
@@ -16,7 +16,6 @@ const SCRATCH_BYTES: usize = 256 << 20;
 const NO_ROUTE: usize = usize::MAX;
 
 /// One read of an expert, for some of its routes.
-#[derive(Clone)]
 pub struct Pass {
     pub record: *const u8,
     /// A place in [`Kernels::paths`].
@@ -29,8 +28,8 @@ pub struct Batch {
     /// The routes that are not skipped, grouped by expert.
     pub routes: Vec<Route>,
     pub passes: Vec<Pass>,
-    /// The inputs to encode, each as a pass over one route.
-    pub inputs: Vec<Pass>,
+    /// The inputs to encode, each as a pass and one of its routes.
+    pub inputs: Vec<(usize, usize)>,
     /// Each route's output in the step's own order; null where it is skipped.
     pub rows: Vec<*const f32>,
     /// The batch's distinct experts.
@@ -85,9 +84,17 @@ impl Batch {
         self.routes.clear();
         self.inputs.clear();
         let scratch = self.scratch.as_mut_ptr();
-        let slot_of = |route: usize| scratch.wrapping_add(route * slot.bytes);
-        for pass in &self.passes {
+        for (number, pass) in self.passes.iter().enumerate() {
             let plan = &kernels.paths[pass.path].plan;
+            // A part of a route's slot, which has this many bytes in one piece if the pass is interleaved.
+            let part = |route: usize, offset: usize, bytes: usize| {
+                let Range { start, end } = pass.routes;
+                scratch.wrapping_add(if plan.interleaved {
+                    start * slot.bytes + (end - start) * offset + (route - start) * bytes
+                } else {
+                    route * slot.bytes + offset
+                })
+            };
             for route in pass.routes.clone() {
                 let (place, mut owner) = (self.order[route], route);
                 let token = place / top_k;
@@ -96,19 +103,16 @@ impl Batch {
                     self.encoded[token] = owner;
                 }
                 if owner == route {
-                    self.inputs.push(Pass { routes: route..route + 1, ..*pass });
+                    self.inputs.push((number, route));
                 }
-                let own_row = || slot_of(route).wrapping_add(slot.output).cast();
+                let own_row = || part(route, slot.output, slot.bytes - slot.output).cast();
                 let output = rows.map_or_else(own_row, |rows| rows.wrapping_add(place * hidden));
                 self.rows[place] = output;
                 self.routes.push(Route {
                     x: step.x[token * hidden..].as_ptr(),
-                    gate_input: match kernels.layer.gate {
-                        Some(_) => slot_of(owner).wrapping_add(if plan.shares_input { 0 } else { slot.gate_input }),
-                        None => null_mut(),
-                    },
-                    up_input: slot_of(owner),
-                    down_input: slot_of(route).wrapping_add(slot.down_input),
+                    gate_input: part(owner, if plan.shares_input { 0 } else { slot.gate_input }, LINE_BYTES),
+                    up_input: part(owner, 0, LINE_BYTES),
+                    down_input: part(route, slot.down_input, LINE_BYTES),
                     output,
                     weight: step.weights[place],
                 });

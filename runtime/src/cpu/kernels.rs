@@ -24,6 +24,7 @@ kernel_struct! {
 
 kernel_struct! {
     /// A piece of one expert's work, for `count` routes: at least one, and at most [`PathPlan::most_routes`].
+    /// Preparing takes only the first, but is told how many its pass has.
     pub struct ExpertArgs {
         record: *const u8 as "const u8*",
         piece: usize as "u64",
@@ -79,8 +80,10 @@ pub struct PathPlan {
     pub reproducible: bool,
     pub fewest_routes: usize,
     pub most_routes: usize,
-    /// Whether a token's routes can share its encoded input. Otherwise an expert's inputs lie in consecutive slots.
+    /// Whether a token's routes can share its encoded input.
     pub input_per_token: bool,
+    /// Whether a pass's inputs lie granule by granule, with a line for each route, across all of their slots.
+    pub interleaved: bool,
     /// Whether the gate reads the up matrix's input.
     pub shares_input: bool,
 }

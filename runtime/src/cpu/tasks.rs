@@ -118,7 +118,7 @@ impl<'a> Tasks<'a> {
                 claim = self.claim(number);
             }
             if let Some(next) = weights.filter(|_| !std::mem::replace(&mut streaming, true)) {
-                self.call(self.kernels.prefetch, &self.batch.passes[0], 0, next);
+                self.call(self.kernels.prefetch, &self.batch.passes[0], 0, 0, next);
             }
             if self.needs(task) > ended {
                 worker.wait_until(|| self.progress.first_open() >= self.needs(task));
@@ -186,18 +186,19 @@ impl<'a> Tasks<'a> {
         let (passes, path) = (&self.batch.passes, |pass: &Pass| &self.kernels.paths[pass.path]);
         match task {
             Task::Prepare { input } => {
-                let pass = &self.batch.inputs[input];
-                self.call(path(pass).prepare, pass, 0, next);
+                let (pass, route) = self.batch.inputs[input];
+                self.call(path(&passes[pass]).prepare, &passes[pass], route - passes[pass].routes.start, 0, next);
             }
-            Task::GateUp { pass, piece } => self.call(path(&passes[pass]).gate_up, &passes[pass], piece, next),
-            Task::Down { pass, piece } => self.call(path(&passes[pass]).down, &passes[pass], piece, next),
+            Task::GateUp { pass, piece } => self.call(path(&passes[pass]).gate_up, &passes[pass], 0, piece, next),
+            Task::Down { pass, piece } => self.call(path(&passes[pass]).down, &passes[pass], 0, piece, next),
             Task::Combine { token, piece } => self.combine(token, piece),
         }
     }
 
-    fn call(&self, entry: Entry<ExpertArgs>, pass: &Pass, piece: usize, next: *const u8) {
+    fn call(&self, entry: Entry<ExpertArgs>, pass: &Pass, skipped: usize, piece: usize, next: *const u8) {
         let routes = &self.batch.routes[pass.routes.clone()];
-        let args = ExpertArgs { record: pass.record, piece, next, routes: routes.as_ptr(), count: routes.len() };
+        let args =
+            ExpertArgs { record: pass.record, piece, next, routes: routes[skipped..].as_ptr(), count: routes.len() };
         // SAFETY: the kernels are this layer's, the routes point into memory that the step has borrowed, the tasks
         // whose results this one reads have ended, and no other writes this piece of these routes.
         unsafe { entry(&args) }
