@@ -20,12 +20,15 @@ fn architectures_are_parsed_strictly() {
 }
 
 #[test]
-fn each_compiler_takes_the_prelude_and_reports_a_mistake() {
+fn each_compiler_is_reproducible_and_reports_a_mistake() {
     let (hiprtc, clang) = (amd::hiprtc().unwrap(), amd::any_clang().expect("clang, which scripts/test installs"));
     for (compiler, name) in [(compiler::find(Vendor::Cuda).unwrap(), "sm_75"), (&hiprtc, "gfx90a"), (&clang, "gfx1201")]
     {
         let target = Target::parse(name).unwrap();
-        assert!(compiler.compile(&with_prelude(&target, PROBES), &target).unwrap().starts_with(b"\x7fELF"));
+        // The blank line only gets the second past the cache.
+        let source = with_prelude(&target, PROBES);
+        let [first, second] = ["", "\n"].map(|end| compiler.compile(&format!("{source}{end}"), &target).unwrap());
+        assert!(first.starts_with(b"\x7fELF") && first == second, "{} is not reproducible", compiler.version);
         let complaint = compiler.compile("int x = undefined_name;", &target).unwrap_err().to_string();
         assert!(complaint.contains("undefined_name") && complaint.contains(name), "{complaint}");
     }

@@ -28,7 +28,8 @@ pub fn open() -> Result<Compiler, String> {
 
 fn options(target: &Target) -> Vec<String> {
     let architecture = format!("--offload-arch={}", target.name);
-    [&architecture, "-O3", "-std=c++17", "-ffp-contract=off", "-w"].map(String::from).into()
+    // Without a fixed unit id, the image would depend on the name of a temporary file.
+    [&architecture, "-O3", "-std=c++17", "-ffp-contract=off", "-w", "-cuid=ftgen"].map(String::from).into()
 }
 
 type Program = *mut c_void;
@@ -125,9 +126,8 @@ fn clang(program: &Path) -> Result<Compiler, String> {
     let compile = move |source: &str, options: &[String]| {
         let folder = tempfile::tempdir().map_err(|error| error.to_string())?;
         std::fs::write(folder.path().join("unit.hip"), source).map_err(|error| error.to_string())?;
-        // Version 5 loads on ROCm 6 and later; without a fixed unit id the output would depend on the path.
-        let flags = "-x hip --offload-device-only --no-gpu-bundle-output -nogpulib -nogpuinc -mcode-object-version=5 \
-                     -cuid=ftgen";
+        // Version 5 loads on ROCm 6 and later.
+        let flags = "-x hip --offload-device-only --no-gpu-bundle-output -nogpulib -nogpuinc -mcode-object-version=5";
         let [source, image] = ["unit.hip", "unit.hsaco"].map(|name| folder.path().join(name));
         run(Command::new(&path).args(flags.split(' ')).args(options).arg(source).arg("-o").arg(&image))?;
         std::fs::read(image).map_err(|error| error.to_string())

@@ -47,6 +47,7 @@ pub fn open() -> Result<Compiler, String> {
         let known = libc::dladdr(address, &mut owner) != 0;
         if known { CStr::from_ptr(owner.dli_fname).to_string_lossy().into_owned().into() } else { found }
     };
+    let options = if major >= 13 { threaded_options } else { options };
     Ok(Compiler { version: format!("NVRTC {major}.{minor}"), path, newest, options, run: Box::new(run) })
 }
 
@@ -56,6 +57,11 @@ fn options(target: &Target) -> Vec<String> {
     let architecture = format!("--gpu-architecture={}{variant}", target.name);
     // 177 and 550 warn of the prelude's unused primitives.
     [&architecture, "--std=c++17", "--fmad=false", "--diag-suppress=177,550"].map(String::from).into()
+}
+
+/// NVRTC assembles one unit at a time in a process, but can spread that one's kernels over the cores.
+fn threaded_options(target: &Target) -> Vec<String> {
+    [options(target), vec!["-Xptxas=--split-compile=0".into()]].concat()
 }
 
 fn run(source: &str, options: &[String]) -> Result<Vec<u8>, String> {

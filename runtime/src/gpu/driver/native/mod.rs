@@ -1,5 +1,6 @@
 //! The real drivers: what CUDA and HIP do alike. Each vendor's file has the rest.
 
+#[cfg_attr(not(feature = "hip"), allow(dead_code, unused_imports))]
 mod api;
 #[cfg(feature = "cuda")]
 pub mod cuda;
@@ -189,7 +190,12 @@ impl<F: Flavor> Driver for Native<F> {
     }
 
     fn load_module(&self, source: &str, image: Option<&[u8]>) -> DriverResult<Handle> {
-        let load = |image: &[u8]| self.create(|api, module| unsafe { api.load_module(module, image.as_ptr() as Raw) });
+        let load = |image: &[u8]| {
+            self.create(|api, module| unsafe { api.load_module(module, image.as_ptr() as Raw) }).map_err(|refusal| {
+                let version = self.info.driver_version;
+                DriverError::new(refusal, format!("the compiler may be newer than the driver (version {version})"))
+            })
+        };
         let compile = || {
             let action = format!("compiling for {}", self.info.target.name);
             load(&compiler::compile_for_card(source, &self.info.target).map_err(|why| DriverError::new(action, why))?)
