@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::process::{Command, Output};
 
-use ftgen_runtime::gpu::compiler::{self, amd};
+use ftgen_runtime::gpu::compiler::{self, Compiler, amd};
 use ftgen_runtime::gpu::driver::{Target, Vendor};
 
 use crate::{PROBES, with_prelude};
@@ -19,19 +19,29 @@ fn architectures_are_parsed_strictly() {
     }
 }
 
+pub fn clang() -> Compiler {
+    amd::any_clang().expect("clang, which scripts/test installs")
+}
+
+fn check_compiler(compiler: &Compiler, name: &str) {
+    let target = Target::parse(name).unwrap();
+    // The blank line only gets the second past the cache.
+    let source = with_prelude(&target, PROBES);
+    let [first, second] = ["", "\n"].map(|end| compiler.compile(&format!("{source}{end}"), &target).unwrap());
+    assert!(first.starts_with(b"\x7fELF") && first == second, "{} is not reproducible", compiler.version);
+    let complaint = compiler.compile("int x = undefined_name;", &target).unwrap_err().to_string();
+    assert!(complaint.contains("undefined_name") && complaint.contains(name), "{complaint}");
+}
+
 #[test]
-fn each_compiler_is_reproducible_and_reports_a_mistake() {
-    let (hiprtc, clang) = (amd::hiprtc().unwrap(), amd::any_clang().expect("clang, which scripts/test installs"));
-    for (compiler, name) in [(compiler::find(Vendor::Cuda).unwrap(), "sm_75"), (&hiprtc, "gfx90a"), (&clang, "gfx1201")]
-    {
-        let target = Target::parse(name).unwrap();
-        // The blank line only gets the second past the cache.
-        let source = with_prelude(&target, PROBES);
-        let [first, second] = ["", "\n"].map(|end| compiler.compile(&format!("{source}{end}"), &target).unwrap());
-        assert!(first.starts_with(b"\x7fELF") && first == second, "{} is not reproducible", compiler.version);
-        let complaint = compiler.compile("int x = undefined_name;", &target).unwrap_err().to_string();
-        assert!(complaint.contains("undefined_name") && complaint.contains(name), "{complaint}");
-    }
+fn nvrtc_and_clang_are_reproducible_and_report_a_mistake() {
+    check_compiler(compiler::find(Vendor::Cuda).unwrap(), "sm_75");
+    check_compiler(&clang(), "gfx1201");
+}
+
+#[test]
+fn hiprtc_is_reproducible_and_reports_a_mistake() {
+    check_compiler(&amd::hiprtc().unwrap(), "gfx90a");
 }
 
 #[test]

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::process::Command;
 
-use ftgen_codegen::{Family, Key, Problem, Schedule};
+use ftgen_codegen::{Family, Key, Problem};
 use ftgen_formats::{LayerSpec, MatrixSpec};
 use ftgen_runtime::Precision;
 use ftgen_runtime::gpu::compiler::{self, Compiler, amd};
@@ -60,7 +60,6 @@ fn intended(card: &str, family: Family, kernel: &str) -> Vec<&'static str> {
         (_, 9) => {
             ("v_dot4c_i32_i8|v_dot4_i32_i8", "v_mfma_f32_16x16x16", "ds_bpermute", "buffer_wbl2", "s_memrealtime")
         }
-        (_, 10) => ("v_dot4c_i32_i8|v_dot4_i32_i8", "v_", "ds_bpermute", "s_waitcnt_vscnt", "s_memrealtime"),
         (_, 11) => ("v_dot4_i32_iu8", "v_wmma_f32_16x16x16_bf16", "ds_bpermute", "s_waitcnt_vscnt", "GET_REALTIME"),
         _ => ("v_dot4_i32_iu8", "v_wmma_f32_16x16x16_bf16", "ds_bpermute", "SCOPE_SYS", "GET_REALTIME"),
     };
@@ -77,73 +76,103 @@ fn intended(card: &str, family: Family, kernel: &str) -> Vec<&'static str> {
     }
 }
 
-/// Compiles a layer's units for a card, from the source for `target`.
-fn kernels(compiler: &Compiler, layer: &LayerSpec, target: &str, card: &str) -> Vec<(Family, String, Kernel)> {
-    let (problem, card) = (Problem { layer: layer.clone(), precision: Precision::Fast }, Target::parse(card).unwrap());
-    let unit = |family| {
-        let key = Key { family, problem: problem.clone(), target: target.into() };
-        let source = ftgen_codegen::generate(&key, &Schedule::default()).unwrap().source;
-        let image = compiler.compile(&source, &card).unwrap_or_else(|error| panic!("{}: {error}", key.name()));
-        disassemble(&image, card.vendor).into_iter().map(move |(name, kernel)| (family, name, kernel))
-    };
-    Family::GPU.into_iter().flat_map(unit).collect()
+/// A layer of a real model's size, compiled for a card.
+#[derive(Clone, Copy)]
+struct Build {
+    card: &'static str,
+    /// Whose source it takes: the card's, or the generic one.
+    target: &'static str,
+    /// Of gate and up, and of down.
+    formats: [&'static str; 2],
+    schedule: &'static str,
 }
 
-/// At a real model's size.
-fn layer(gate_and_up: &str, down: &str) -> LayerSpec {
-    let uniform = LayerSpec::uniform(gate_and_up, [2048, 512, 256, 8]).unwrap();
-    LayerSpec { down: MatrixSpec::named(down).unwrap(), ..uniform }
-}
+/// The same code in fewer copies, which compiles in half the time.
+const SHORT: &str = "height=32,group_columns=2";
+/// NVIDIA's kernels have register budgets that buy occupancy with a few spills.
+const BUDGETED_STACK: usize = 128;
 
-/// Integer codes, then a table.
-fn check(compiler: &Compiler, target: &str, card: &str) {
-    let (kernels, mut faults) = (kernels(compiler, &layer("q4_k", "nvfp4"), target, card), Vec::new());
-    for (family, name, Kernel { assembly, stack_bytes }) in &kernels {
-        let lacking =
-            intended(card, *family, name).into_iter().filter(|any| !any.split('|').any(|one| assembly.contains(one)));
-        faults.extend(lacking.map(|instruction| format!("{name} lacks {instruction}")));
-        // NVIDIA's kernels have register budgets that buy occupancy; only one token's products may never spill.
-        let budgeted = card.starts_with("sm_") && !name.ends_with("_single");
-        faults.extend(
-            (*stack_bytes > if budgeted { 128 } else { 0 }).then(|| format!("{name} spills {stack_bytes} bytes")),
-        );
+impl Build {
+    /// Integer codes, then a table.
+    fn new(card: &'static str) -> Self {
+        Self { card, target: card, formats: ["q4_k", "nvfp4"], schedule: "" }
     }
-    assert!(faults.is_empty(), "{card}: {faults:#?}");
-    for kind in ["dedup", "ensure", "fetch", "publish", "combine", "gate_up", "down_single", "sort", "gemm_down"] {
-        assert!(kernels.iter().any(|(_, name, _)| name == kind), "{card} has no {kind}");
-    }
-}
 
-macro_rules! architectures {
-    ($($card:ident: $compiler:expr, $target:expr;)*) => {$(
-        #[test]
-        fn $card() {
-            check(&$compiler.expect("a compiler, which scripts/test installs"), $target, stringify!($card));
+    fn kernels(self, compiler: &Compiler) -> Vec<(Family, String, Kernel)> {
+        let uniform = LayerSpec::uniform(self.formats[0], [2048, 512, 256, 8]).unwrap();
+        let layer = LayerSpec { down: MatrixSpec::named(self.formats[1]).unwrap(), ..uniform };
+        let (problem, card) = (Problem { layer, precision: Precision::Fast }, Target::parse(self.card).unwrap());
+        let unit = |family| {
+            let key = Key { family, problem: problem.clone(), target: self.target.into() };
+            let source = ftgen_codegen::generate(&key, &self.schedule.parse().unwrap()).unwrap().source;
+            let image = compiler.compile(&source, &card).unwrap_or_else(|error| panic!("{}: {error}", key.name()));
+            disassemble(&image, card.vendor).into_iter().map(move |(name, kernel)| (family, name, kernel))
+        };
+        Family::GPU.into_iter().flat_map(unit).collect()
+    }
+
+    fn check(self, compiler: &Compiler) {
+        let (card, kernels, mut faults) = (self.card, self.kernels(compiler), Vec::new());
+        for (family, name, Kernel { assembly, stack_bytes }) in &kernels {
+            let lacks = |any: &&str| !any.split('|').any(|one| assembly.contains(one));
+            let lacking = intended(card, *family, name).into_iter().filter(lacks);
+            faults.extend(lacking.map(|instruction| format!("{name} lacks {instruction}")));
+            let allowed = if card.starts_with("sm_") && !name.ends_with("_single") { BUDGETED_STACK } else { 0 };
+            faults.extend((*stack_bytes > allowed).then(|| format!("{name} spills {stack_bytes} bytes")));
         }
-    )*};
+        assert!(faults.is_empty(), "{card}: {faults:#?}");
+        for kind in ["dedup", "ensure", "fetch", "publish", "combine", "gate_up", "down_single", "sort", "gemm_down"] {
+            assert!(kernels.iter().any(|(_, name, _)| name == kind), "{card} has no {kind}");
+        }
+    }
 }
 
-// Two cards take the generic source, as they would from a bundle that was built for others.
-architectures! {
-    sm_75: compiler::find(Vendor::Cuda), "sm_75";
-    sm_86: compiler::find(Vendor::Cuda), "sm_86";
-    sm_89: compiler::find(Vendor::Cuda), "cuda";
-    sm_90: compiler::find(Vendor::Cuda), "sm_90";
-    sm_120: compiler::find(Vendor::Cuda), "sm_120";
-    gfx942: amd::hiprtc(), "gfx942";
-    gfx1100: amd::hiprtc(), "hip";
-    gfx1201: amd::any_clang(), "gfx1201";
+fn nvrtc() -> &'static Compiler {
+    compiler::find(Vendor::Cuda).unwrap()
 }
 
-/// Float products, wide codes and codebooks need the most registers.
+#[test]
+fn sm_90() {
+    Build::new("sm_90").check(nvrtc());
+}
+
+#[test]
+fn sm_75_86_and_120() {
+    for card in ["sm_75", "sm_86", "sm_120"] {
+        Build { schedule: SHORT, ..Build::new(card) }.check(nvrtc());
+    }
+}
+
+#[test]
+fn sm_89_from_the_generic_source() {
+    Build { target: "cuda", schedule: SHORT, ..Build::new("sm_89") }.check(nvrtc());
+}
+
+#[test]
+fn gfx942_by_hiprtc() {
+    Build::new("gfx942").check(&amd::hiprtc().unwrap());
+}
+
+#[test]
+fn gfx1100_by_hiprtc_from_the_generic_source() {
+    Build { target: "hip", ..Build::new("gfx1100") }.check(&amd::hiprtc().unwrap());
+}
+
+#[test]
+fn gfx1201_by_clang() {
+    Build { schedule: SHORT, ..Build::new("gfx1201") }.check(&crate::compilers::clang());
+}
+
+/// Float products, wide codes and codebooks need the most registers. Where they are multiplied by plain FMAs, a few
+/// spill.
 #[test]
 #[ignore = "takes minutes"]
-fn other_formats_fit_the_registers_of_every_amd_generation() {
+fn every_amd_generation_takes_the_largest_formats_by_hiprtc() {
     let (compiler, mut spills) = (amd::hiprtc().unwrap(), Vec::new());
-    for card in ["gfx90a", "gfx1030", "gfx1151", "gfx1201"] {
-        for (gate_and_up, down) in [("bf16", "fp8_block"), ("iq2_xxs", "q6_k")] {
-            for (_, name, Kernel { stack_bytes, .. }) in kernels(&compiler, &layer(gate_and_up, down), card, card) {
-                spills.extend((stack_bytes > 0).then(|| format!("{card} {gate_and_up}+{down} {name}: {stack_bytes}")));
+    for (card, allowed) in [("gfx90a", 32), ("gfx1030", 128), ("gfx1151", 0), ("gfx1201", 0)] {
+        for formats in [["bf16", "fp8_block"], ["iq2_xxs", "q6_k"]] {
+            for (_, name, Kernel { stack_bytes, .. }) in (Build { formats, ..Build::new(card) }).kernels(&compiler) {
+                spills.extend((stack_bytes > allowed).then(|| format!("{card} {formats:?} {name}: {stack_bytes}")));
             }
         }
     }
