@@ -8,7 +8,7 @@ use crate::family::{self, Family, UNKNOWN};
 use crate::json::{self, Object};
 use crate::model::{MAX_LAYERS, no_experts};
 use crate::plan::{Expectation, Outline};
-use crate::{ModelOptions, Result};
+use crate::{CheckpointError, ModelOptions, Result};
 
 // Where several keys of a list are present, the first counts.
 const HIDDEN: &[&str] = &["moe_latent_size", "hidden_size"];
@@ -117,11 +117,20 @@ impl Config {
         self.number("swiglu_limit")?.map_or(Ok(activation), |limit| family::with_stated_limit(activation, limit))
     }
 
+    fn why_no_experts(&self) -> CheckpointError {
+        let mentions_experts = Value::from(self.top.clone()).to_string().contains("experts");
+        if self.family.is_some() || self.count(EXPERTS).is_ok_and(|count| count.is_some()) || !mentions_experts {
+            return no_experts(&self.architecture);
+        }
+        let (architecture, keys) = (&self.architecture, EXPERTS.join(", "));
+        error!(Unsupported, "cannot run the architecture {architecture:?}: its config.json has none of the keys {keys}")
+    }
+
     /// An entry for each layer of the main stack.
     pub fn outlines(&self, options: &ModelOptions) -> Result<Vec<Outline>> {
         let experts =
             self.count(EXPERTS)?.filter(|_| self.get("enable_moe_block").is_none_or(|enabled| enabled != false));
-        let experts = experts.filter(|&experts| experts > 0).ok_or_else(|| no_experts(&self.architecture))?;
+        let experts = experts.filter(|&experts| experts > 0).ok_or_else(|| self.why_no_experts())?;
         let outline = Outline {
             hidden: self.required(HIDDEN)?,
             intermediate: Some(self.required(INTERMEDIATE)?),

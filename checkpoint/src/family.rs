@@ -62,12 +62,12 @@ pub const FAMILIES: &[Family] = &[
     Family { transposed: true, interleaved: true, biased: true, ..family("gpt-oss", &["gpt_oss"], &["gpt-oss"], GPT_OSS) },
     family("DeepSeek-V2", &["deepseek_v2"], &["deepseek2"], Silu),
     Family { dense_layers: 3, ..family("DeepSeek-V3", &["deepseek_v3", "deepseek_v32"], &["deepseek32"], Silu) },
-    family("DeepSeek-V4", &["deepseek_v4"], &["deepseek4", "deepseek41"], CLAMPED),
+    family("DeepSeek-V4", &["deepseek_v4", "deepseek_v41"], &["deepseek4", "deepseek41"], CLAMPED),
     Family { dense_layers: 1, ..family("GLM-4.5 to 4.7", &["glm4_moe", "glm4_moe_lite"], &["glm4moe"], Silu) },
     Family { dense_layers: 3, ..family("GLM-5", &["glm_moe_dsa"], &["glm-dsa"], Silu) },
     Family { dense_layers: 3, ..family("GLM-5.3-Flash", &["glm5_next"], &["glm5-next", "glm5next"], CLAMPED) },
     family("MiniMax-M2", &["minimax_m2"], &["minimax-m2"], Silu),
-    family("MiniMax-M3", &["minimax_m3_vl"], &["minimax-m3"], GPT_OSS),
+    family("MiniMax-M3", &["minimax_m3_vl", "minimax_m3"], &["minimax-m3"], GPT_OSS),
     Family { dense_layers: 1, ..family("Kimi-K2", &["kimi_k2", "kimi_k25"], &[], Silu) },
     family("Gemma-4", &["gemma4"], &["gemma4"], GeluTanh),
     family("Mixtral", &["mixtral"], &["llama"], Silu),
@@ -82,7 +82,7 @@ pub const FAMILIES: &[Family] = &[
     family("Step-3.5, Ling 3", &[], &["step35", "bailingmoe3"], CLAMPED_AFTER),
     family("Grok", &[], &["grok"], GeluTanh),
     family("SmallThinker", &[], &["smallthinker"], Relu),
-    Family { math: Err(SOFT_CAPS), ..family("Kimi-K3, Inkling2", &["kimi_k3", "inkling2"], &["kimi-k3", "kimi-k31", "inkling2"], Silu) },
+    Family { math: Err(SOFT_CAPS), ..family("Kimi-K3, Inkling2", &["kimi_k3", "kimi_k31", "inkling2"], &["kimi-k3", "kimi-k31", "inkling2"], Silu) },
     Family { math: Err(POST_NORM), ..family("Muse Spark, Ergo", &["muse_spark", "ergo"], &["muse-spark"], Silu) },
 ];
 

@@ -18,9 +18,11 @@ mod model;
 mod open;
 mod options;
 mod packed;
+mod pending;
 mod plan;
 mod presets;
 mod quantization;
+mod reader;
 mod safetensors;
 mod tensor;
 

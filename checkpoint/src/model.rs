@@ -133,8 +133,8 @@ impl Model {
         files.par_iter().try_for_each(|file| file.download(&advance))
     }
 
-    /// Writes every byte of an expert's record, which has the size that the layer's [`RecordLayout`] gives. Holds no
-    /// more than that expert's stored bytes, and only during the call.
+    /// Writes every byte of an expert's record, which has the size that the layer's [`RecordLayout`] gives. Holds a
+    /// band of stored rows at a time, or one matrix if it is stored in another order.
     pub fn pack_expert(&self, number: usize, expert: usize, record: &mut [u8]) -> Result<()> {
         let index = self.index_of(number)?;
         let (spec, layout) = (&self.layers[index].spec, &self.layouts[index]);

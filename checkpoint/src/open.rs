@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use crate::config::Config;
 use crate::error::{error, require};
-use crate::file::{Data, Folder, LocalFile, LocalFolder};
+use crate::file::{Data, Folder, LocalFile, LocalFolder, folder_of};
 use crate::model::Weights;
 use crate::plan::{Expectation, Outline};
 use crate::presets::Preset;
@@ -83,10 +83,10 @@ fn open_folder(folder: &Path, options: &ModelOptions) -> Result<Model> {
     }
 }
 
-/// By its contents, not its extension.
+/// By its contents. The extension only picks the message for broken JSON.
 fn open_file(path: &Path, options: &ModelOptions) -> Result<Model> {
     let file: Arc<dyn Data> = Arc::new(LocalFile::open(path)?);
-    let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    let folder = folder_of(path);
     let head = file.head(4096)?;
     if head.starts_with(packed::MAGIC) {
         packed::open(path, options)
@@ -97,7 +97,7 @@ fn open_file(path: &Path, options: &ModelOptions) -> Result<Model> {
         let own = model.is_read_from(&path.canonicalize().map_err(CheckpointError::io(path))?);
         require!(own, BadOptions, "it is no shard of the model in its folder; name that folder instead");
         Ok(model)
-    } else if json::starts_an_object(&head) {
+    } else if json::starts_an_object(&head) || file.name().ends_with(".json") {
         let config = Config::new(json::read(&*file)?)?;
         let outlines = config.outlines(options)?.into_iter().enumerate();
         let outlines = outlines.filter(|(_, outline)| outline.expectation != Expectation::Dense);

@@ -7,9 +7,8 @@
 //! A layer is its experts' records in order, from the next multiple of 64 KiB. Sizes follow from the header's specs, so
 //! any change to the record layout needs a new version.
 
-use std::fs::Permissions;
 use std::ops::Range;
-use std::os::unix::fs::{FileExt, PermissionsExt};
+use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -22,6 +21,7 @@ use sha2::{Digest, Sha256};
 use crate::error::{error, require};
 use crate::file::{Data, LocalFile};
 use crate::model::{Weights, check_layers};
+use crate::pending::PendingFile;
 use crate::{CheckpointError, Layer, Model, ModelOptions, Result};
 
 pub(crate) const MAGIC: &[u8] = b"FTGENPAK";
@@ -142,11 +142,8 @@ impl Model {
         let text = serde_json::to_vec(&header).expect("specs are plain data");
         let ranges = layer_ranges(text.len(), self.layers());
 
-        let folder = target.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
-        let mut builder = tempfile::Builder::new();
-        let temporary = builder.prefix(".ftgen-pack").permissions(Permissions::from_mode(0o666)).tempfile_in(folder);
-        let temporary = temporary.map_err(|cause| io(cause.kind().into()))?;
-        let file = temporary.as_file();
+        let pending = PendingFile::beside(&target).map_err(&io)?;
+        let file = &pending.file;
         for (layer, range) in self.layers().iter().zip(&ranges) {
             let bytes = range.len() / layer.spec.experts;
             let write = |record: &mut Vec<u8>, expert: usize| {
@@ -157,11 +154,9 @@ impl Model {
             };
             (0..layer.spec.experts).into_par_iter().try_for_each_init(|| vec![0; bytes], write)?;
         }
-        // The header goes last, so that what a killed process leaves is no packed file.
         let lengths = [VERSION, text.len() as u32].map(u32::to_le_bytes);
         let front = [MAGIC, lengths.as_flattened(), &Sha256::digest(&text), &text].concat();
-        file.write_all_at(&front, 0).and_then(|()| file.sync_all()).map_err(&io)?;
-        temporary.persist(&target).map_err(|failure| io(failure.error))?;
+        file.write_all_at(&front, 0).and_then(|()| pending.finish(&target)).map_err(&io)?;
         Ok(ranges.last().map_or(0, |last| last.end as u64))
     }
 }

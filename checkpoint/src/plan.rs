@@ -3,13 +3,14 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use ftgen_formats::{Activation, Array, LayerSpec, MatrixSpec, Projection, RecordLayout, Source, StoredMatrix};
+use ftgen_formats::{Activation, LayerSpec, MatrixSpec, Projection, RecordLayout};
 
-use crate::container::{Container, Matrix, Part};
+use crate::container::{Container, Matrix};
 use crate::error::{error, require};
 use crate::family::Family;
 use crate::file::Data;
 use crate::quantization::Quantization;
+use crate::reader::Reader;
 use crate::tensor::{Holds, Place, Tensor, split_layer};
 use crate::{CheckpointError, Layer, Result};
 
@@ -92,7 +93,11 @@ impl ExpertTensors {
         for (number, outline) in outlines.iter().enumerate() {
             let Some(matrices) = self.0.remove(&number) else {
                 let needed = outline.expectation == Expectation::Experts;
-                require!(!needed, NotFound, "layer {number} should have experts, but their tensors are missing");
+                require!(
+                    !needed,
+                    NotFound,
+                    "layer {number} should have experts, but their tensors are missing from every shard"
+                );
                 continue;
             };
             let Family { transposed, interleaved, .. } = *family;
@@ -168,9 +173,9 @@ impl Plan {
                     other.spec == first.spec,
                     Unsupported,
                     "{:?} ({}) and {:?} ({}) are not quantized alike; the experts of a layer must share their formats",
-                    first.parts.codes.tensor.name,
+                    first.codes.tensor.name,
                     first.spec.format.name,
-                    other.parts.codes.tensor.name,
+                    other.codes.tensor.name,
                     other.spec.format.name
                 );
             }
@@ -214,30 +219,12 @@ impl Plan {
     }
 
     pub fn pack(&self, spec: &LayerSpec, layout: &RecordLayout, expert: usize, record: &mut [u8]) -> Result<()> {
-        let matrices = layout.matrices().map(|(projection, _)| self.matrix(spec, projection, expert));
-        let matrices = matrices.collect::<Result<Vec<_>>>()?;
-        // A merged matrix is read once, for both gate and up.
-        let same = |a: &Part, b: &Part| std::ptr::eq(a.tensor, b.tensor) && a.offset == b.offset;
-        let mut arrays: Vec<(Part, Array)> = Vec::new();
-        for part in matrices.iter().flat_map(|matrix| matrix.parts.iter()) {
-            if !arrays.iter().any(|(read, _)| same(read, part)) {
-                part.tensor.file.download(&|_| {})?;
-                let bytes = part.tensor.file.read(part.tensor.offset + part.offset as u64, part.bytes)?;
-                arrays.push((*part, Array::new(bytes, part.layout)));
-            }
-        }
-        let array_of = |part: &Part| &arrays.iter().find(|(read, _)| same(read, part)).expect("every part was read").1;
-        let (mut sources, mut names) = ([None, None, None], [""; 3]);
-        let blame =
-            |name: &str, error| CheckpointError::from(error).within(format_args!("expert {expert} of {name:?}"));
-        for ((projection, layout), matrix) in layout.matrices().zip(&matrices) {
-            let name = &matrix.parts.codes.tensor.name;
-            let source = StoredMatrix::new(layout, matrix.storage, matrix.parts.map(array_of));
-            sources[projection as usize] = Some(source.map_err(|error| blame(name, error))?);
-            names[projection as usize] = name;
-        }
-        let sources = sources.each_ref().map(|source| source.as_ref().map(|source| source as &dyn Source));
-        layout.pack(sources, record).map_err(|(projection, error)| blame(names[projection as usize], error))
+        let mut reader = Reader::new(layout, record);
+        layout.packing_order().try_for_each(|(projection, _)| {
+            let matrix = self.matrix(spec, projection, expert)?;
+            let name = &matrix.codes.tensor.name;
+            reader.pack(projection, &matrix).map_err(|error| error.within(format_args!("expert {expert} of {name:?}")))
+        })
     }
 }
 

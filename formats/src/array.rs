@@ -33,6 +33,8 @@ pub struct ArrayLayout {
 pub struct Array<'a> {
     bytes: Cow<'a, [u8]>,
     row_bytes: usize,
+    /// The rows before it are not held.
+    first_row: usize,
     pub(crate) bits: usize,
     pub(crate) float: Option<Float>,
 }
@@ -41,7 +43,7 @@ impl<'a> Array<'a> {
     /// The bytes must be whole lines of whole words.
     pub fn new(bytes: Cow<'a, [u8]>, layout: ArrayLayout) -> Self {
         let ArrayLayout { lines, bits, float, arrangement } = layout;
-        let stored = Self { row_bytes: bytes.len() / lines, bytes, bits, float };
+        let stored = Self { row_bytes: bytes.len() / lines, first_row: 0, bytes, bits, float };
         match arrangement {
             Arrangement::Rows => stored,
             Arrangement::RowWords(bytes) => stored.transposed(bytes),
@@ -51,22 +53,35 @@ impl<'a> Array<'a> {
         }
     }
 
+    /// As a band of a larger array.
+    pub fn starting_at(self, first_row: usize) -> Self {
+        Self { first_row, ..self }
+    }
+
     fn rows(&self) -> std::slice::ChunksExact<'_, u8> {
         self.bytes.chunks_exact(self.row_bytes)
     }
 
+    #[inline]
     pub(crate) fn row(&self, row: usize) -> &[u8] {
-        &self.bytes[row * self.row_bytes..][..self.row_bytes]
+        &self.bytes[(row - self.first_row) * self.row_bytes..][..self.row_bytes]
     }
 
-    /// A number of 8, 16 or 32 bits.
-    pub(crate) fn get(&self, row: usize, column: usize) -> u32 {
-        let bytes = self.row(row);
+    /// The numbers, of 8, 16 or 32 bits, at some columns of a row.
+    #[inline]
+    pub(crate) fn gather(&self, row: usize, columns: &[usize], numbers: &mut [u32]) {
+        let (bytes, pairs) = (self.row(row), numbers.iter_mut().zip(columns));
         match self.bits {
-            8 => bytes[column].into(),
-            16 => u16::from_le_bytes(bytes.as_chunks().0[column]).into(),
-            _ => u32::from_le_bytes(bytes.as_chunks().0[column]),
+            8 => pairs.for_each(|(number, &at)| *number = bytes[at].into()),
+            16 => pairs.for_each(|(number, &at)| *number = u16::from_le_bytes(bytes.as_chunks().0[at]).into()),
+            _ => pairs.for_each(|(number, &at)| *number = u32::from_le_bytes(bytes.as_chunks().0[at])),
         }
+    }
+
+    pub(crate) fn get(&self, row: usize, column: usize) -> u32 {
+        let mut number = [0];
+        self.gather(row, &[column], &mut number);
+        number[0]
     }
 
     /// What a float means; NaN if it is not finite.
@@ -82,7 +97,7 @@ impl<'a> Array<'a> {
     }
 
     fn with(&self, bytes: Vec<u8>, row_bytes: usize, bits: usize) -> Array<'static> {
-        Array { bytes: bytes.into(), row_bytes, bits, float: self.float }
+        Array { bytes: bytes.into(), row_bytes, first_row: 0, bits, float: self.float }
     }
 
     /// With a byte for each number.

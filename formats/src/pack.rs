@@ -12,36 +12,40 @@ use crate::{
 pub(crate) const HEADER_WORDS: usize = 48;
 
 impl RecordLayout {
-    /// Writes every byte of `record`. `sources` holds gate, up and down; an ungated layer has no gate. Refuses scales
-    /// and FP8 codes that are not finite: kernels would turn them into plausible numbers.
-    pub fn pack(&self, sources: [Option<&dyn Source>; 3], record: &mut [u8]) -> Result<(), (Projection, FormatError)> {
-        self.pack_tiles(sources, |matrix| 0..matrix.tiles(), record)
+    /// The matrices in the order in which they must be packed. Down is first, because its columns order the others' rows.
+    pub fn packing_order(&self) -> impl Iterator<Item = (Projection, &MatrixLayout)> {
+        [Projection::Down, Projection::Gate, Projection::Up]
+            .into_iter()
+            .filter_map(|own| Some((own, self.matrix(own)?)))
     }
 
-    /// Packs some tiles of each matrix, and all that follows the tiles.
-    pub(crate) fn pack_tiles(
+    /// Whether a run of this matrix's tiles holds the same run of its source's rows.
+    pub fn keeps_row_order(&self, projection: Projection) -> bool {
+        projection == Projection::Down || !self.down.spec.permuted
+    }
+
+    /// Packs a run of a matrix's tiles; with tile 0 go its factors, biases and column order. Once every tile is packed,
+    /// every byte of the record is written. Refuses scales and FP8 codes that are not finite, which kernels would turn
+    /// into plausible numbers.
+    pub fn pack(
         &self,
-        sources: [Option<&dyn Source>; 3],
-        tiles: impl Fn(&MatrixLayout) -> Range<usize>,
+        projection: Projection,
+        source: &dyn Source,
+        tiles: Range<usize>,
         record: &mut [u8],
-    ) -> Result<(), (Projection, FormatError)> {
+    ) -> Result<()> {
         assert_eq!(record.len(), self.bytes, "a record of another layout");
-        record[self.down.block_offset(self.down.tiles(), 0)..].fill(0);
-        let source_of = |projection: Projection| sources[projection as usize].expect("a source for each matrix");
-        for (projection, matrix) in self.matrices() {
-            matrix.pack_order(source_of(projection).column_order(), record).map_err(|error| (projection, error))?;
+        let matrix = self.matrix(projection).expect("a matrix of this layer");
+        let row_order = self.down.column_order(record).filter(|_| !self.keeps_row_order(projection));
+        let source_row = |row: usize| row_order.as_ref().map_or(row, |order| order[row].into());
+        if tiles.start == 0 {
+            if projection == Projection::Down {
+                record[matrix.block_offset(matrix.tiles(), 0)..].fill(0);
+            }
+            matrix.pack_order(source.column_order(), record)?;
+            matrix.pack_row_values(source, source_row, record)?;
         }
-        let channel_order = self.down.spec.permuted.then_some(source_of(Projection::Down).column_order());
-        for (projection, matrix) in self.matrices() {
-            let row_order = channel_order.filter(|_| projection != Projection::Down);
-            let source = source_of(projection);
-            let source_row = |row: usize| row_order.map_or(row, |order| order[row].into());
-            tiles(matrix)
-                .try_for_each(|tile| matrix.pack_tile(source, source_row, tile, record))
-                .and_then(|()| matrix.pack_row_values(source, source_row, record))
-                .map_err(|error| (projection, error))?;
-        }
-        Ok(())
+        tiles.into_iter().try_for_each(|tile| matrix.pack_tile(source, source_row, tile, record))
     }
 }
 
@@ -142,17 +146,15 @@ impl BlockLayout {
                 values.iter().zip(header.first_bit / 32..).for_each(|(&value, word)| put_word(block, 4 * word, value));
                 continue;
             }
-            let (mut word, mut filled) = (header.first_bit / 32, header.first_bit % 32);
-            let mut pending = u64::from(string[word]);
-            for value in values {
-                pending |= u64::from(value & u32::MAX >> (32 - bits)) << filled;
-                filled += bits;
-                if filled >= 32 {
-                    string[word] = pending as u32;
-                    (word, filled, pending) = (word + 1, filled - 32, pending >> 32);
-                }
+            match bits {
+                1 => append::<32>(values, 1, header.first_bit, &mut string),
+                2 => append::<16>(values, 2, header.first_bit, &mut string),
+                4 => append::<8>(values, 4, header.first_bit, &mut string),
+                6 => append::<4>(values, 6, header.first_bit, &mut string),
+                8 => append::<4>(values, 8, header.first_bit, &mut string),
+                16 => append::<2>(values, 16, header.first_bit, &mut string),
+                _ => append::<1>(values, bits, header.first_bit, &mut string),
             }
-            string[word] = pending as u32;
         }
         for (line, &word) in self.header_lines.iter().zip(&string) {
             let at = line.offset + lane * line.bytes;
@@ -180,16 +182,36 @@ impl BlockLayout {
     }
 }
 
+/// Puts numbers in a bit string, `RUN` at a time: a run fits a word, and its shifts are constants once inlined.
+#[inline(always)]
+fn append<const RUN: usize>(numbers: &[u32], bits: usize, mut at: usize, string: &mut [u32; HEADER_WORDS]) {
+    let mut put = |run: &[u32]| {
+        let joined =
+            run.iter().rev().fold(0, |joined, number| joined << bits | u64::from(number & u32::MAX >> (32 - bits)));
+        string[at / 32] |= (joined << (at % 32)) as u32;
+        string[at / 32 + 1] |= (joined << (at % 32) >> 32) as u32;
+        at += RUN * bits;
+    };
+    let (runs, rest) = numbers.as_chunks::<RUN>();
+    runs.iter().for_each(|run| put(run));
+    put(rest);
+}
+
 /// With the width a constant, the pieces unroll into a few shifts and masks.
 fn write_quads<const BITS: usize>(codes: &[[u8; 4]], lane: usize, lines: &mut [[[u8; 4]; TILE_ROWS]]) {
     let granules = codes[..BLOCK / 4].as_chunks::<{ GRANULE / 4 }>().0;
     for (quads, lines) in granules.iter().zip(lines.as_chunks_mut::<BITS>().0) {
-        let (mut rests, mut words) = (quads.map(u32::from_le_bytes), [0; BITS]);
-        for entry in const { &quad_pieces(BITS) } {
-            let &Some((quad, piece)) = entry else { continue };
-            words[piece.word] |= (rests[quad] & piece.mask()) << piece.shift;
-            rests[quad] >>= piece.bits;
+        let (rests, mut words) = (&mut quads.map(u32::from_le_bytes), [0; BITS]);
+        // The compiler would leave a loop over the pieces rolled, at a third of the speed.
+        macro_rules! place {
+            ($($index:literal)+) => {$(
+                if let Some((quad, piece)) = const { quad_pieces(BITS)[$index] } {
+                    words[piece.word] |= (rests[quad] & piece.mask()) << piece.shift;
+                    rests[quad] >>= piece.bits;
+                }
+            )+};
         }
+        place!(0 1 2 3 4 5 6 7 8 9 10 11 12 13);
         lines.iter_mut().zip(words).for_each(|(line, word)| line[lane] = word.to_le_bytes());
     }
 }

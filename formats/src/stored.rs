@@ -24,10 +24,16 @@ pub struct Storage {
     pub row_step: usize,
 }
 
-/// A matrix's arrays, or where to find them.
+impl Storage {
+    /// The arrays' row that holds a row of the matrix.
+    pub const fn stored_row(&self, row: usize) -> usize {
+        self.first_row + row * self.row_step
+    }
+}
+
+/// The arrays that go with a matrix's codes, or where to find them.
 #[derive(Clone, Copy, Debug)]
 pub struct Arrays<A> {
-    pub codes: A,
     pub scales: Option<A>,
     pub zeros: Option<A>,
     /// One row that holds each column's group.
@@ -39,26 +45,27 @@ pub struct Arrays<A> {
 }
 
 impl<A> Arrays<A> {
-    pub const fn of_codes(codes: A) -> Self {
-        Self { codes, scales: None, zeros: None, groups: None, factor: None, bias: None }
+    pub const NONE: Self = Self { scales: None, zeros: None, groups: None, factor: None, bias: None };
+
+    fn all(&self) -> [Option<&A>; 5] {
+        [&self.scales, &self.zeros, &self.groups, &self.factor, &self.bias].map(Option::as_ref)
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &A> {
-        let others = [&self.scales, &self.zeros, &self.groups, &self.factor, &self.bias];
-        std::iter::once(&self.codes).chain(others.into_iter().flatten())
+        self.all().into_iter().flatten()
     }
 
-    pub fn map<B>(&self, convert: impl Fn(&A) -> B) -> Arrays<B> {
-        let [scales, zeros, groups, factor, bias] = [&self.scales, &self.zeros, &self.groups, &self.factor, &self.bias]
-            .map(|array| array.as_ref().map(&convert));
-        Arrays { codes: convert(&self.codes), scales, zeros, groups, factor, bias }
+    pub fn try_map<B, E>(&self, convert: impl Fn(&A) -> Result<B, E>) -> Result<Arrays<B>, E> {
+        let [scales, zeros, groups, factor, bias] = self.all().map(|array| array.map(&convert).transpose());
+        Ok(Arrays { scales: scales?, zeros: zeros?, groups: groups?, factor: factor?, bias: bias? })
     }
 }
 
 pub struct StoredMatrix<'a> {
     layout: &'a MatrixLayout,
     storage: Storage,
-    arrays: Arrays<&'a Array<'a>>,
+    codes: &'a Array<'a>,
+    arrays: &'a Arrays<Array<'a>>,
     order: Vec<u16>,
     /// The codes in that order.
     reordered: Option<Array<'a>>,
@@ -68,28 +75,30 @@ pub struct StoredMatrix<'a> {
 
 impl<'a> StoredMatrix<'a> {
     /// The arrays must have the shapes that the layout and the storage imply; their contents are checked here.
-    pub fn new(layout: &'a MatrixLayout, storage: Storage, arrays: Arrays<&'a Array<'a>>) -> Result<Self> {
+    pub fn new(
+        layout: &'a MatrixLayout,
+        storage: Storage,
+        codes: &'a Array<'a>,
+        arrays: &'a Arrays<Array<'a>>,
+    ) -> Result<Self> {
         let format = &layout.spec.format;
-        if let Some(zeros) = arrays.zeros.filter(|_| format.field(Role::Zero).is_none())
+        if let Some(zeros) = arrays.zeros.as_ref().filter(|_| format.field(Role::Zero).is_none())
             && let Some(zero) = zeros.numbers().find(|&zero| zero != storage.symmetric_zero)
         {
             let expected = storage.symmetric_zero;
             let message = format!("it is declared symmetric, but a zero point is stored as {zero}, not {expected}");
             return Err(FormatError::BadWeights(message));
         }
-        let order = arrays.groups.map_or(Ok(Vec::new()), |groups| order_by_group(layout, groups, storage.group[1]))?;
-        let reordered = layout.spec.permuted.then(|| arrays.codes.reordered(&order));
+        let order =
+            arrays.groups.as_ref().map_or(Ok(Vec::new()), |groups| order_by_group(layout, groups, storage.group[1]))?;
+        let reordered = layout.spec.permuted.then(|| codes.reordered(&order));
         let period = format.fields.first().map_or(BLOCK, |field| field.period);
         let group_of_run = (0..layout.columns).step_by(period).map(|column| column / storage.group[1]).collect();
-        Ok(Self { layout, storage, arrays, order, reordered, group_of_run })
-    }
-
-    fn stored_row(&self, row: usize) -> usize {
-        self.storage.first_row + row * self.storage.row_step
+        Ok(Self { layout, storage, codes, arrays, order, reordered, group_of_run })
     }
 
     fn read_codes(&self, row: usize, first: usize, columns: usize, fields: &mut Fields) {
-        let array = self.reordered.as_ref().unwrap_or(self.arrays.codes);
+        let array = self.reordered.as_ref().unwrap_or(self.codes);
         let string = &array.row(row)[first * array.bits / 8..][..columns * array.bits / 8];
         if array.bits >= 8 {
             fields.codes[..string.len()].copy_from_slice(string);
@@ -103,17 +112,19 @@ impl<'a> StoredMatrix<'a> {
 
     fn read_field(&self, field: &Field, row: usize, block: usize, fields: &mut Fields) {
         let (array, shift) = match field.role {
-            Role::Zero => (self.arrays.zeros, self.storage.zero_shift),
-            _ => (self.arrays.scales, 0),
+            Role::Zero => (self.arrays.zeros.as_ref(), self.storage.zero_shift),
+            _ => (self.arrays.scales.as_ref(), 0),
         };
         let Some(array) = array else { return };
         let (row, count) = (row / self.storage.group[0], field.count());
-        let values = fields[field.role][..count].iter_mut().zip(&self.group_of_run[block * count..]);
-        match field.encoding {
-            Encoding::Float(float) if Some(float) != array.float => {
-                values.for_each(|(value, &group)| *value = array.value(row, group).to_bits());
-            }
-            _ => values.for_each(|(value, &group)| *value = array.get(row, group).wrapping_add(shift)),
+        let (groups, values) = (&self.group_of_run[block * count..], &mut fields[field.role][..count]);
+        if matches!(field.encoding, Encoding::Float(float) if Some(float) != array.float) {
+            values.iter_mut().zip(groups).for_each(|(value, &group)| *value = array.value(row, group).to_bits());
+        } else {
+            array.gather(row, groups, values);
+        }
+        if shift != 0 {
+            values.iter_mut().for_each(|value| *value = value.wrapping_add(shift));
         }
         if field.encoding == Encoding::Float(Float::E4m3) && matches!(self.layout.spec.format.codes, Codes::Table(_)) {
             move_signs_to_codes(field, fields);
@@ -153,23 +164,23 @@ fn order_by_group(layout: &MatrixLayout, groups: &Array, group_size: usize) -> R
 
 impl Source for StoredMatrix<'_> {
     fn read(&self, row: usize, block: usize, fields: &mut Fields) {
-        let (row, first) = (self.stored_row(row), block * BLOCK);
+        let (row, first) = (self.storage.stored_row(row), block * BLOCK);
         let columns = (self.layout.columns - first).min(BLOCK);
         if let Some(kind) = self.storage.blocks {
             let bytes = |columns: usize| (columns >> kind.columns.ilog2()) * kind.bytes;
-            return kind.read(&self.arrays.codes.row(row)[bytes(first)..][..bytes(columns)], fields);
+            return kind.read(&self.codes.row(row)[bytes(first)..][..bytes(columns)], fields);
         }
         self.read_codes(row, first, columns, fields);
         self.layout.spec.format.fields.iter().for_each(|field| self.read_field(field, row, block, fields));
     }
 
     fn factor(&self, row: usize) -> f32 {
-        let row = if self.layout.spec.factor == Factor::PerRow { self.stored_row(row) } else { 0 };
-        self.arrays.factor.map_or(1.0, |factor| factor.value(row, 0))
+        let row = if self.layout.spec.factor == Factor::PerRow { self.storage.stored_row(row) } else { 0 };
+        self.arrays.factor.as_ref().map_or(1.0, |factor| factor.value(row, 0))
     }
 
     fn bias(&self, row: usize) -> f32 {
-        self.arrays.bias.map_or(0.0, |bias| bias.value(self.stored_row(row), 0))
+        self.arrays.bias.as_ref().map_or(0.0, |bias| bias.value(self.storage.stored_row(row), 0))
     }
 
     fn column_order(&self) -> &[u16] {

@@ -9,10 +9,11 @@ impl RecordLayout {
     /// Fills `record` with random codes under finite scales, such that an input of unit size gives outputs near it.
     pub fn synthesize(&self, seed: u64, record: &mut [u8]) {
         let mut rng = Rng::with_seed(seed);
-        let sources = crate::Projection::ALL.map(|projection| Some(Synthetic::new(self.matrix(projection)?, &mut rng)));
-        let sources = sources.each_ref().map(|source| source.as_ref().map(|source| source as &dyn Source));
-        self.pack_tiles(sources, |matrix| 0..matrix.drawn_tiles(), record).expect("synthetic weights are valid");
-        self.matrices().for_each(|(_, matrix)| matrix.vary_drawn_tiles(&mut rng, record));
+        for (projection, matrix) in self.packing_order() {
+            let source = Synthetic::new(matrix, &mut rng);
+            self.pack(projection, &source, 0..matrix.drawn_tiles(), record).expect("synthetic weights are valid");
+            matrix.vary_drawn_tiles(&mut rng, record);
+        }
     }
 }
 

@@ -29,7 +29,7 @@ impl RecordLayout {
     /// `None` for the gate of an ungated layer.
     pub fn unpack(&self, record: &[u8], projection: Projection) -> Option<Matrix> {
         let layout = self.matrix(projection)?;
-        let row_order = self.down.column_order(record).filter(|_| projection != Projection::Down);
+        let row_order = self.down.column_order(record).filter(|_| !self.keeps_row_order(projection));
         let column_order = layout.column_order(record);
         let source = |order: &Option<Vec<u16>>, index: usize| order.as_ref().map_or(index, |order| order[index].into());
 
@@ -57,7 +57,7 @@ impl RecordLayout {
 }
 
 impl MatrixLayout {
-    fn column_order(&self, record: &[u8]) -> Option<Vec<u16>> {
+    pub(crate) fn column_order(&self, record: &[u8]) -> Option<Vec<u16>> {
         let (pairs, _) = record[self.order_offset?..][..2 * self.columns].as_chunks();
         Some(pairs.iter().map(|&pair| u16::from_le_bytes(pair)).collect())
     }

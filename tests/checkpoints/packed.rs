@@ -9,8 +9,8 @@ use sha2::{Digest, Sha256};
 use tempfile::TempDir;
 
 use crate::support::{
-    assert_fails, assert_refused, assert_same_experts, copy_of, edit_bytes, fixture, ftgen, open, records, report,
-    scratch, try_pack,
+    assert_fails, assert_refused, assert_same_experts, copy_of, edit_bytes, entries, fixture, ftgen, open, records,
+    report, scratch, try_pack,
 };
 
 const PREAMBLE_BYTES: usize = 48;
@@ -120,4 +120,20 @@ fn packing_replaces_nothing_that_it_should_not() {
     pack_to(copy.path(), "not a regular file");
     pack_to(&copy.path().join("absent/packed"), "absent/packed");
     assert_same_experts(&open(copy.path()), &open(&fixture("ggml_types/small")));
+}
+
+#[test]
+fn a_killed_command_leaves_nothing() {
+    let folder = scratch();
+    let mut child = ftgen("pack", "deepseek-v3").arg("-o").arg(folder.path().join("packed")).spawn().unwrap();
+    let (descriptors, place) =
+        (PathBuf::from(format!("/proc/{}/fd", child.id())), folder.path().canonicalize().unwrap());
+    let is_writing =
+        || entries(&descriptors).iter().any(|open| open.read_link().is_ok_and(|file| file.starts_with(&place)));
+    while !is_writing() {
+        assert!(child.try_wait().unwrap().is_none());
+        std::thread::sleep(std::time::Duration::from_millis(1));
+    }
+    child.kill().and_then(|()| child.wait()).unwrap();
+    assert!(entries(folder.path()).is_empty());
 }

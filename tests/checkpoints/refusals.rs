@@ -111,6 +111,11 @@ fn what_is_no_model_says_so() {
 
 #[test]
 fn an_unknown_architecture_needs_its_activation_named() {
+    let bare = scratch();
+    let foreign = bare.path().join("config.json");
+    fs::write(&foreign, r#"{"model_type": "dbrx", "ffn_config": {"moe_num_experts": 16}}"#).unwrap();
+    assert_refused(&foreign, &["architecture \"dbrx\"", "none of the keys num_experts"]);
+
     let (folder, gguf) = (copy_of("containers/floats"), copy_of(GGUF));
     edit_config(folder.path(), |config| config["model_type"] = json!("novel\n\"); x"));
     edit_bytes(&gguf.path().join("model.gguf"), |bytes| replace_all(bytes, "qwen3moe", "novelmoe"));
@@ -221,7 +226,7 @@ fn quantization_that_ftgen_would_misread_is_named() {
 #[test]
 fn a_config_that_the_weights_contradict_is_refused_at_loading() {
     for (case, key, value, words) in [
-        ("containers/gptq_v1_sym", "checkpoint_format", json!("gptq_v2"), "stored as 7, not 8"),
+        ("containers/gptq_v1_sym", "checkpoint_format", json!("gptq_v2"), "stored as 1, not 2"),
         ("containers/gptq_act_order", "desc_act", json!(false), "g_idx is out of order"),
     ] {
         let copy = copy_of(case);

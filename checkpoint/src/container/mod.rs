@@ -39,6 +39,7 @@ pub(crate) struct Part<'a> {
 pub(crate) struct Matrix<'a> {
     pub spec: MatrixSpec,
     pub storage: Storage,
+    pub codes: Part<'a>,
     pub parts: Arrays<Part<'a>>,
 }
 
@@ -86,7 +87,8 @@ impl<'a> Container<'a> {
             self.expect(bias, &[self.rows])?;
             (matrix.spec.bias, matrix.parts.bias) = (true, Some(self.column(bias)?));
         }
-        let used = |tensor: &Tensor| matrix.parts.iter().any(|part| std::ptr::eq(part.tensor, tensor));
+        let used =
+            |tensor: &Tensor| matrix.parts.iter().chain([&matrix.codes]).any(|part| std::ptr::eq(part.tensor, tensor));
         match self.tensors.iter().find(|(suffix, tensor)| !used(tensor) && !IGNORED.contains(&suffix.as_str())) {
             Some((_, tensor)) => {
                 Err(refuse(tensor, format_args!("has no part in {} weights", matrix.spec.format.name)))
@@ -184,7 +186,7 @@ impl<'a> Container<'a> {
     }
 
     fn add_compressed_tensors_groups(&self, mut matrix: Matrix<'a>) -> Result<Matrix<'a>> {
-        let ArrayLayout { bits, arrangement, .. } = matrix.parts.codes.layout;
+        let ArrayLayout { bits, arrangement, .. } = matrix.codes.layout;
         let [rows, groups] = self.add_scales(&mut matrix, self.require(SCALES)?.1, arrangement != Arrangement::Rows)?;
         if let Some((_, zeros)) = self.find(ZEROS) {
             let part = match zeros.kind {
@@ -244,7 +246,7 @@ impl<'a> Container<'a> {
         let group = [1, self.columns];
         let storage =
             Storage { blocks: None, signed: false, group, zero_shift: 0, symmetric_zero: 0, first_row, row_step };
-        Ok(Matrix { spec, storage, parts: Arrays::of_codes(codes) })
+        Ok(Matrix { spec, storage, codes, parts: Arrays::NONE })
     }
 
     /// Symmetric, and without scales so far.
@@ -266,25 +268,25 @@ impl<'a> Container<'a> {
 
     /// Scales per tensor and per row become the factor; those per group or block, a field.
     fn add_scales(&self, matrix: &mut Matrix<'a>, scales: &'a Tensor, transposed: bool) -> Result<Grid> {
+        let float = scale_float(scales).filter(|&float| float.bits() > 8 || float == Float::E8m0);
+        let float = float.ok_or_else(|| refuse_kind(scales, "scales"))?;
         if self.scalar_index(scales).is_some() {
             matrix.storage.group[0] = self.rows;
             return self.add_global_scale(matrix, scales, Factor::PerMatrix).map(|()| [1, 1]);
         }
-        let grid @ [rows, groups] = match *self.shape(scales)? {
-            [rows] => [rows, 1],
-            [groups, rows] if transposed => [rows, groups],
-            [rows, groups] => [rows, groups],
+        let (grid @ [rows, groups], stored) = match *self.shape(scales)? {
+            [rows] if rows == self.rows => ([rows, 1], Arrangement::Rows),
+            [groups, rows] if transposed => ([rows, groups], Arrangement::RowWords(float.bits() / 8)),
+            // ModelOpt keeps the axes that it reduced.
+            [rows, groups] | [rows, 1, groups, 1] => ([rows, groups], Arrangement::Rows),
             _ => return Err(self.wrong_shape(scales, &[self.rows, 1])),
         };
         if grid == [self.rows, 1] {
             (matrix.spec.factor, matrix.parts.factor) = (Factor::PerRow, Some(self.column(scales)?));
             return Ok(grid);
         }
-        let sizes =
-            self.quantization.group_size(0, self.rows, rows).zip(self.quantization.group_size(1, self.columns, groups));
-        let Some((group_rows, group_columns)) =
-            sizes.filter(|_| self.shape(scales).is_ok_and(|shape| shape.len() == 2))
-        else {
+        let size = |axis, length, count| self.quantization.group_size(axis, length, count);
+        let Some((group_rows, group_columns)) = size(0, self.rows, rows).zip(size(1, self.columns, groups)) else {
             let (shape, size) = (&scales.shape, [self.rows, self.columns]);
             return Err(refuse(
                 scales,
@@ -295,15 +297,13 @@ impl<'a> Container<'a> {
         if period < FINEST_GROUP {
             return Err(refuse(scales, format_args!("has groups of {group_columns}, no multiple of {FINEST_GROUP}")));
         }
-        let float = scale_float(scales).filter(|&float| float.bits() > 8 || float == Float::E8m0);
-        let float = float.ok_or_else(|| refuse_kind(scales, "scales"))?;
         // A tile's rows can share one copy only if they all lie in one group.
         let tiles_agree = group_rows.is_multiple_of(TILE_ROWS * matrix.storage.row_step);
         let shared = tiles_agree && period >= GRANULE && matrix.spec.format.is_float();
         let field = Field { shared, ..Field::float(Role::Scale, if shared { Float::F32 } else { float }, period) };
         matrix.spec.format.fields = vec![field];
         matrix.storage.group = [group_rows, group_columns];
-        matrix.parts.scales = Some(Self { transposed, ..*self }.oriented(scales, grid, float.bits())?);
+        matrix.parts.scales = Some(self.part(scales, float.bits(), stored));
         Ok(grid)
     }
 
@@ -341,7 +341,7 @@ impl<'a> Container<'a> {
 
 /// Makes a symmetric integer format asymmetric. Each zero point is stored this much too small.
 fn add_zeros<'a>(matrix: &mut Matrix<'a>, zeros: Part<'a>, less: i32) {
-    let (format, bits) = (&mut matrix.spec.format, matrix.parts.codes.layout.bits);
+    let (format, bits) = (&mut matrix.spec.format, matrix.codes.layout.bits);
     let period = format.field(Role::Scale).map_or(BLOCK, |scale| scale.period);
     format.name = format!("int{bits}_asym");
     format.codes = Codes::Integer(Integer::new(bits, 0));
