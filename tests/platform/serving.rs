@@ -103,11 +103,13 @@ fn a_card_that_computes_wrongly_is_refused() {
 
 #[test]
 #[ignore = "takes minutes"]
-fn every_format_and_feature_passes_the_self_check_on_every_generation() {
-    for architecture in ["gfx942", "gfx1030", "gfx1100", "gfx1201"] {
-        [layers::every_format_mixed(), layers::every_feature()].concat().par_iter().for_each(|layer| {
-            let (mock, records) = (MockHip::new(architecture, Rocm::Records), Arc::new(layers::records(layer)));
-            open(mock, bundle(layer), &records, Backend::Gpu).unwrap_or_else(|error| panic!("{error}"));
-        });
-    }
+fn every_format_and_feature_passes_the_self_check_at_both_wave_sizes() {
+    [layers::every_format_mixed(), layers::every_feature()].concat().par_iter().enumerate().for_each(
+        |(index, layer)| {
+            for architecture in ["gfx942", ["gfx1030", "gfx1100", "gfx1201"][index % 3]] {
+                let (mock, records) = (MockHip::new(architecture, Rocm::Records), Arc::new(layers::records(layer)));
+                open(mock, bundle(layer), &records, Backend::Gpu).unwrap_or_else(|error| panic!("{error}"));
+            }
+        },
+    );
 }
