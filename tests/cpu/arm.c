@@ -20,7 +20,7 @@ int main(void) {
   if (!fread(record, sizeof record, 1, stdin) || !fread(x, sizeof x, 1, stdin)) return 1;
   for (int token = 0; token < TOKENS; token++) {
     int first = token > 0, count = first ? TOKENS - 1 : 1, spread = INTERLEAVED ? count : 1;
-    u8* up = INTERLEAVED ? slots[first] + 64 * (token - first) : slots[token];
+    u8* up = INTERLEAVED ? slots[first] + INTERLEAVED * (token - first) : slots[token];
     routes[token] = (Route){x[token], up + spread * GATE_INPUT, up, up + spread * DOWN_INPUT, rows[token], 1.0f};
     PREPARE(&(ExpertArgs){record, 0, record, routes + token, count});
   }

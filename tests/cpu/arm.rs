@@ -26,7 +26,7 @@ fn driver(records: &Records, plan: &Plan, path: &PathPlan) -> String {
     let LayerSpec { hidden, intermediate, .. } = records.spec;
     let sizes = [
         ("TOKENS", TOKENS),
-        ("INTERLEAVED", path.interleaved.into()),
+        ("INTERLEAVED", path.interleaved.unwrap_or(0)),
         ("HIDDEN", hidden),
         ("RECORD_BYTES", records.layout.bytes),
         ("ROUTE_PADDING", ROUTE_PADDING),
@@ -62,8 +62,8 @@ fn emulate(folder: &Path, unit: &Unit, driver: &str, input: &[u8], processor: &s
 
 /// `processor` has the tier's features and, where qemu has such a model, no later ones.
 fn check(tier: Tier, processor: &str) {
-    let fast = [format_layers(), every_feature()].concat().into_iter().map(|layer| (layer, Precision::Fast));
-    let cases: Vec<_> = fast.chain([(mixed(["q2_k", "int4_asym", "iq4_nl"]), Precision::Precise)]).collect();
+    let fast = usual_layers(tier).into_iter().map(|layer| (layer, Precision::Fast));
+    let cases: Vec<_> = fast.chain([(precise_layer(), Precision::Precise)]).collect();
     cases.into_par_iter().for_each(|(layer, precision)| {
         let (records, x, folder) = (records(&layer), Sample::new(&layer, TOKENS, 1).x, tempfile::tempdir().unwrap());
         let step = HostStep { x: &x, ids: &[0; TOKENS], weights: &[1.0; TOKENS] };

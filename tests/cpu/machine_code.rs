@@ -19,7 +19,7 @@ fn each_tier_uses_its_instructions() {
         (Tier::Avx512, "iq2_xxs", &["vpmaddubsw", "vpgatherdd", "zmm"], &["vpdpbusd", "vpermb"]),
         (Tier::Avx512Vnni, "iq2_xxs", &["vpdpbusd", "vpermb", "vpmultishiftqb"], &["vpgatherdd", "tmm"]),
         (Tier::Avx512Vnni, "bf16", &["vdpbf16ps"], &["tmm"]),
-        (Tier::Amx, "q4_k", &["ldtilecfg", "tdpbf16ps", "tilerelease", "vpdpbusd"], &[]),
+        (Tier::Amx, "q4_k", &["ldtilecfg", "tdpbf16ps", "tdpbsud", "tilerelease", "vpdpbusd"], &[]),
         (Tier::PortableArm, "q4_0", &["fmla"], &["sdot"]),
         (Tier::Neon, "mxfp4", &["\tsdot", "tbl", "prfm"], &["usdot"]),
         (Tier::NeonI8mm, "q8_0", &["usdot"], &[]),

@@ -54,6 +54,17 @@ fn format_layers() -> Vec<LayerSpec> {
     [floats, integers].into_iter().flat_map(|names| (0..names.len()).step_by(3).map(layers(names))).collect()
 }
 
+/// Every format, and every feature on one tier for each set of paths: features are spelt alike on all tiers.
+fn usual_layers(tier: Tier) -> Vec<LayerSpec> {
+    let features = [Tier::Avx2, Tier::Amx].contains(&tier).then(every_feature);
+    [format_layers(), features.unwrap_or_default()].concat()
+}
+
+/// Small, and fit for AMX's int8 tiles.
+fn precise_layer() -> LayerSpec {
+    uniform("q4_k")
+}
+
 fn has_floats(layer: &LayerSpec) -> bool {
     layer.matrices().any(|(_, matrix)| matrix.format.is_float())
 }

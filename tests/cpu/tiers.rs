@@ -1,6 +1,9 @@
 //! Every format on every x86 tier.
 
+use std::sync::Mutex;
+
 use ftgen_runtime::cpu::kernels::Plan;
+use ftgen_runtime::reference::{self, Accuracy};
 
 use super::twins::{self, Tiles};
 use super::*;
@@ -26,6 +29,17 @@ pub fn kernels(key: &Key, tiles: &mut Tiles) -> Bundle {
     if runs { bundle(key) } else { twins::bundle(key, &Schedule::default(), tiles) }
 }
 
+/// The reference's output for [`uneven`], computed once for all tiers.
+fn expected(records: &Records, step: &HostStep) -> Vec<f64> {
+    static KNOWN: Mutex<Vec<(LayerSpec, Vec<f64>)>> = Mutex::new(Vec::new());
+    let known = KNOWN.lock().unwrap().iter().find(|known| known.0 == records.spec).map(|known| known.1.clone());
+    known.unwrap_or_else(|| {
+        let y = reference::forward(records, step).unwrap();
+        KNOWN.lock().unwrap().push((records.spec.clone(), y.clone()));
+        y
+    })
+}
+
 /// Each layer is within its bound on every path, and has the same bits as on other tiers where they are promised.
 fn check(tier: Tier, precision: Precision, layers: &[LayerSpec]) {
     layers.par_iter().for_each(|layer| {
@@ -34,16 +48,14 @@ fn check(tier: Tier, precision: Precision, layers: &[LayerSpec]) {
         let run = |reproducible| {
             forward(&mut executor(&kernels, |options| options.reproducible = reproducible), &records, &step)
         };
-        let has_gemm = kernels.units[0].plan::<Plan>().unwrap().paths.len() > 1;
-        if has_gemm {
-            assert_accurate(&run(false), &records, &step, precision, &format!("the GEMM of {tier}"));
-        }
-        let y = run(true);
-        if has_floats(layer) || tier == Tier::best() {
-            assert_accurate(&y, &records, &step, precision, tier.name());
+        let (y, label) = (run(true), format!("{} on {tier} at {precision}", layer.format_name()));
+        let has_gemm = kernels.units[0].plan::<Plan>().unwrap().paths.iter().any(|path| !path.reproducible);
+        for y in has_gemm.then(|| run(false)).iter().chain([&y]) {
+            let accuracy = Accuracy::of(y, &expected(&records, &step), layer.hidden);
+            assert!(accuracy.meets(precision), "{label}: {accuracy:?}");
         }
         if !has_floats(layer) {
-            assert_same_bits(&y, &promised(&records, &step, precision), &format!("{} on {tier}", layer.format_name()));
+            assert_same_bits(&y, &promised(&records, &step, precision), &label);
         }
     });
 }
@@ -53,8 +65,8 @@ macro_rules! tiers {
         const TESTED: &[Tier] = &[$(Tier::$tier),*];
         $(#[test]
         fn $name() {
-            check(Tier::$tier, Precision::Fast, &[format_layers(), every_feature()].concat());
-            check(Tier::$tier, Precision::Precise, &[mixed(["q2_k", "int4_asym", "iq4_nl"])]);
+            check(Tier::$tier, Precision::Fast, &usual_layers(Tier::$tier));
+            check(Tier::$tier, Precision::Precise, &[precise_layer()]);
         })*
     };
 }
@@ -74,8 +86,16 @@ fn no_tier_is_left_out() {
 }
 
 #[test]
-fn every_layer_is_precise_on_request() {
-    check(Tier::best(), Precision::Precise, &[format_layers(), every_feature()].concat());
+fn every_feature_is_precise_on_request() {
+    check(Tier::best(), Precision::Precise, &every_feature());
+}
+
+#[test]
+#[ignore = "takes minutes"]
+fn every_layer_at_both_precisions() {
+    for (&tier, &precision) in TESTED.iter().flat_map(|tier| Precision::ALL.iter().map(move |kind| (tier, kind))) {
+        check(tier, precision, &[format_layers(), every_feature()].concat());
+    }
 }
 
 #[test]

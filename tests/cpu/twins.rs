@@ -95,6 +95,21 @@ fn twin(name: &str, tiles: usize) -> String {
         }
         "avx2.gather.d.d.256" => gather("%words %old, ptr %t, %words %x, %words %all, i8 %four"),
         "avx512.mask.gather.dpi.512" => gather("%words %old, ptr %t, %words %x, %mask %all, i32 %four"),
+        "avx512.permvar.sf.512" => {
+            let body = lane("x", "i32") + "%place = and i32 %x0, 15\n%r = extractelement %floats %t, i32 %place";
+            define("%floats", "%floats %t, %words %x", lanewise("%floats", "float", &["%words %x"], &body))
+        }
+        "vgf2p8affineqb.512" => {
+            let body = lane("x", "i8")
+                + "%word = lshr i32 %i, 3\n%at = getelementptr i64, ptr %m.memory, i32 %word
+                %rows = load <8 x i8>, ptr %at\n%lane = insertelement <1 x i8> poison, i8 %x0, i32 0
+                %copies = shufflevector <1 x i8> %lane, <1 x i8> poison, <8 x i32> zeroinitializer
+                %terms = and <8 x i8> %rows, %copies\n%ones = call <8 x i8> @llvm.ctpop(<8 x i8> %terms)
+                %odd = trunc <8 x i8> %ones to <8 x i1>\n%reversed = bitcast <8 x i1> %odd to i8
+                %r = call i8 @llvm.bitreverse(i8 %reversed)";
+            let body = lanewise("%bytes", "i8", &["%bytes %x", "%bytes %m"], &body);
+            define("%bytes", "%bytes %x, %bytes %m, i8 %zero", body)
+        }
         "avx2.psign.b" => {
             let body = bytes("x", 1, "sext")
                 + &bytes("w", 1, "sext")
@@ -104,8 +119,8 @@ fn twin(name: &str, tiles: usize) -> String {
         "avx512bf16.dpbf16ps.512" => dot_bf16("<32 x bfloat>"),
         "ldtilecfg" => define("void", "ptr %shapes", "ret void".into()),
         "tilerelease" => define("void", "", "ret void".into()),
-        "tileloadd64" | "tileloaddt164" | "tilestored64" => {
-            let (from, to) = if name != "tilestored64" { ("%memory", "%row") } else { ("%row", "%memory") };
+        "tileloadd64" | "tilestored64" => {
+            let (from, to) = if name == "tileloadd64" { ("%memory", "%row") } else { ("%row", "%memory") };
             let body = format!(
                 "%offset = mul i32 %i, %step\n%memory = getelementptr i8, ptr %base, i32 %offset
                 %row = getelementptr [64 x i8], ptr %t.at, i32 %i
@@ -113,6 +128,21 @@ fn twin(name: &str, tiles: usize) -> String {
             );
             let body = tile("t") + "%step = trunc i64 %stride to i32\n" + &repeat("16", &body) + "ret void";
             define("void", "i8 %t, ptr %base, i64 %stride", body)
+        }
+        "tilezero" => define("void", "i8 %t", tile("t") + "store [1024 x i8] zeroinitializer, ptr %t.at\nret void"),
+        "tdpbsud" => {
+            let body = "%m = lshr i32 %i, 9\n%k = and i32 %i, 31\n%row = lshr i32 %i, 5\n%n = and i32 %row, 15
+                %quad = lshr i32 %k, 2\n%byte = and i32 %k, 3
+                %x.at = getelementptr [64 x i8], ptr %a.at, i32 %m, i32 %k\n%x = load i8, ptr %x.at
+                %w.at = getelementptr [16 x [4 x i8]], ptr %b.at, i32 %quad, i32 %n, i32 %byte\n%w = load i8, ptr %w.at
+                %x0 = sext i8 %x to i32\n%w0 = zext i8 %w to i32\n%product = mul i32 %x0, %w0
+                %sum.at = getelementptr i32, ptr %c.at, i32 %row\n%sum = load i32, ptr %sum.at, align 1
+                %r = add i32 %sum, %product\nstore i32 %r, ptr %sum.at, align 1";
+            define(
+                "void",
+                "i8 %c, i8 %a, i8 %b",
+                ["c", "a", "b"].map(tile).concat() + &repeat("8192", body) + "ret void",
+            )
         }
         "tdpbf16ps" => {
             let body = "%m = lshr i32 %i, 8\n%mk = lshr i32 %i, 4\n%kn = and i32 %i, 255\n%n = and i32 %i, 15

@@ -41,7 +41,9 @@ impl Search {
 
     pub fn knob(isa: &Isa) -> Knob {
         let best = Self::best(isa) as i64;
-        Knob::new("codebook", best, 0..=best)
+        // Most processors that stop at AVX2 gather slowly, by design or since a microcode update.
+        let gathers_well = isa.has("avxvnni") || isa.has("avx512f");
+        Knob::new("codebook", if gathers_well { best } else { 0 }, 0..=best)
     }
 }
 

@@ -1,6 +1,6 @@
 //! Integer, table and codebook formats: from a granule to the bytes that a tier's dot product takes.
 
-use ftgen_formats::{Codes, MatrixLayout, Role};
+use ftgen_formats::{Codes, Encoding, Integer, MatrixLayout, Role};
 use serde::Serialize;
 
 use super::Settings;
@@ -130,7 +130,8 @@ impl IntegerFormat {
             let one = graph.real(1.0);
             let mut decoder = Decoder { graph: &mut graph, format, layout, reader: &BlockReader { layout, granule } };
             let (quads, table) = bytes.quads(&mut decoder);
-            let fields: Vec<_> = fields().map(|(_, role, group)| decoder.field(role, group).unwrap_or(one)).collect();
+            let values: Vec<_> = fields().map(|(_, role, group)| decoder.field(role, group).unwrap_or(one)).collect();
+            let picked: Vec<_> = fields().map(|(_, role, group)| small_field(&mut decoder, role, group)).collect();
             let (mut entries, mut permuted) = (Vec::new(), None);
             if let Some(codebook) = &codebook {
                 entries = codebook.entries(&mut decoder, granule, settings.isa.lanes);
@@ -138,11 +139,17 @@ impl IntegerFormat {
             }
             let mut printer = Printer::new(&graph, &prefix);
             (printer.grid, printer.replaced) = (&grid_symbol, entries.into_iter().collect());
+            printer.moves_bits = settings.isa.has("gfni") && settings.experiment & 1 == 0;
             let mut results = match permuted {
                 Some(arguments) => permute(&mut printer, &symbol, &arguments),
                 None => quads.into_iter().map(|quad| look_up(&mut printer, quad, table)).collect(),
             };
-            results.extend(fields.into_iter().map(|field| printer.typed(field, Type::Floats)));
+            for (value, picked) in values.into_iter().zip(picked) {
+                results.push(match picked.filter(|_| settings.isa.has("avx512f") && settings.experiment & 2 == 0) {
+                    Some((index, integer)) => pick_float(&mut printer, index, integer),
+                    None => printer.typed(value, Type::Floats),
+                });
+            }
             Granule { code: printer.finish(Vec::new()).code, results, prefetches }
         };
         let granules = walk.prefetches(GRANULES, GRANULES).into_iter().enumerate().map(granule).collect();
@@ -164,6 +171,23 @@ impl IntegerFormat {
             granules,
         }
     }
+}
+
+/// A field of at most four bits, at the bottom of a word whose other bits are arbitrary.
+fn small_field(decoder: &mut Decoder, role: Role, group: usize) -> Option<(Value, Integer)> {
+    let Encoding::Integer(integer @ Integer { bits: ..=4, .. }) = decoder.format.field(role)?.encoding else {
+        return None;
+    };
+    let (word, at) = decoder.group_bits(role, group)?;
+    Some((decoder.graph.moved(word, at, 0, u32::MAX), integer))
+}
+
+/// One permute masks, offsets and converts it.
+fn pick_float(printer: &mut Printer, index: Value, integer: Integer) -> String {
+    let table: Vec<_> = (0..16).map(|bits| format!("float {}.0", integer.value(bits & integer.mask()))).collect();
+    let call =
+        format!("call %floats @pick_float(%floats <{}>, {})", table.join(", "), printer.typed(index, Type::Words));
+    format!("%floats {}", printer.statement(&call))
 }
 
 fn look_up(printer: &mut Printer, quad: Value, table: Option<[i8; 16]>) -> String {

@@ -6,6 +6,7 @@ mod gemm;
 mod input;
 mod integer;
 mod isa;
+mod knobs;
 mod path;
 mod permute;
 mod print;
@@ -13,7 +14,7 @@ mod walk;
 
 use ftgen_formats::{Codes, Format, LINE_BYTES, MatrixLayout, Projection, RecordLayout};
 use ftgen_runtime::abi::KernelStruct;
-use ftgen_runtime::cpu::kernels::{CombineArgs, ExpertArgs, PathPlan, Plan, Quantized, ROUTE_PADDING, Route};
+use ftgen_runtime::cpu::kernels::{CombineArgs, ExpertArgs, Plan, Quantized, Route};
 use serde_json::json;
 
 use self::codebook::Search;
@@ -21,43 +22,19 @@ use self::float::FloatFormat;
 use self::gemm::Gemm;
 use self::input::Input;
 use self::integer::IntegerFormat;
-use self::isa::{Dot, Isa};
-use self::path::{Matrix, Path};
+use self::isa::Isa;
+use self::knobs::Choices;
+pub use self::knobs::knobs;
+use self::path::{Path, Way};
 use self::print::{Printer, Type};
 use crate::graph::activation;
-use crate::{Error, Generated, Key, Knob, Result, Schedule, render};
-
-pub fn knobs(key: &Key) -> Vec<Knob> {
-    let mut knobs = vec![
-        // A thread prefetches the next window of weights in this many streams. The hardware's own prefetcher follows
-        // each, and keeps more lines in flight than one stream does.
-        Knob::new("streams", 4, [2, 4, 8]),
-        Knob::new("experiment", 0, [0]),
-        // 3 prefetches into L1, 2 and 1 into L2, and 0 around the caches.
-        Knob::new("locality", 2, [0, 1, 2, 3]),
-        // A thread claims at most this many tasks for each route that an expert has,
-        Knob::new("claim", 2, [1, 2, 4]),
-        // and at most its share of those that are left, divided by this.
-        Knob::new("portions", 4, [2, 4, 8]),
-        Knob::new("token_tile", 64, [16, 32, 64]),
-    ];
-    let Ok(isa) = key.target.parse().map(Isa::of) else { return knobs };
-    // The inputs whose dot products take turns, to hide their latency. Sums of pairs have little.
-    knobs.push(Knob::new("interleave", if isa.dot == Dot::Pairs { 1 } else { 4 }, [1, 2, 4, 8]));
-    if key.problem.layer.matrices().any(|(_, matrix)| matches!(matrix.format.codes, Codes::Codebook(_))) {
-        knobs.push(Search::knob(&isa));
-    }
-    if Gemm::suits(&key.problem, &isa) {
-        knobs.push(Knob::new("gemm_from", Gemm::fewest_routes(&key.problem.layer), [4, 8, 16, 32]));
-        knobs.push(Knob::new("gemm_tile", 128, [64, 128, 256]));
-    }
-    knobs
-}
+use crate::{Generated, Key, Result, Schedule, render};
 
 /// What a unit's functions have in common.
 struct Settings {
     isa: Isa,
     search: Search,
+    experiment: usize,
     planes: usize,
     streams: usize,
     most_routes: usize,
@@ -92,54 +69,21 @@ impl Formats {
 }
 
 pub fn generate(key: &Key, schedule: &Schedule) -> Result<Generated> {
-    let (layer, knobs) = (&key.problem.layer, knobs(key));
-    let knob = |name, least, most| match schedule.value(&knobs, name) {
-        value if (least..=most).contains(&value) => Ok(value as usize),
-        value => Err(Error::Input(format!("the knob {name} is {value}; it must be {least} to {most}"))),
-    };
-    let isa = Isa::of(key.target.parse()?);
-    let searches = knobs.iter().any(|knob| knob.name == "codebook");
+    let (layer, choices, isa) = (&key.problem.layer, Choices::new(key, schedule), Isa::of(key.target.parse()?));
+    let knob = |name, least, most| choices.get(name, least, most);
+    let ways = Way::all(&key.problem, &isa);
     let settings = Settings {
-        search: Search::ALL[if searches { knob("codebook", 0, Search::best(&isa) as i64)? } else { 0 }],
+        search: Search::ALL[knob("codebook", 0, Search::best(&isa) as usize)?],
         isa,
+        experiment: knob("experiment", 0, 9)?,
         planes: key.problem.precision.planes(),
         streams: 1 << knob("streams", 1, 8)?.ilog2(),
-        most_routes: knob("token_tile", 1, 128)?,
+        most_routes: Way::Vector.most_routes(&choices)?,
     };
     let (layout, mut formats) = (RecordLayout::new(layer), Formats::default());
-
-    let matrix = |(projection, matrix)| {
-        let (function, input) = formats.find_or_add(projection, matrix, &settings);
-        Matrix::new(projection, matrix, function, input, settings.most_routes)
-    };
-    let vector = PathPlan {
-        name: "vector".into(),
-        reproducible: true,
-        fewest_routes: 1,
-        most_routes: settings.most_routes,
-        input_per_token: true,
-        interleaved: false,
-        shares_input: true,
-    };
-    let mut paths = vec![Path::new(vector, layer, layout.matrices().map(matrix).collect())];
-    let gemm = Gemm::suits(&key.problem, &settings.isa).then(|| Gemm::new(&settings.isa, settings.streams));
-    if gemm.is_some() {
-        let (fewest_routes, most_routes) = (knob("gemm_from", 1, 1 << 20)?, knob("gemm_tile", 1, 256)?);
-        let matrix = |(projection, matrix)| {
-            let function = formats.find_or_add(projection, matrix, &settings).0;
-            Matrix::new(projection, matrix, function, Input::bf16(), most_routes.next_multiple_of(ROUTE_PADDING))
-        };
-        let plan = PathPlan {
-            name: "gemm".into(),
-            reproducible: false,
-            fewest_routes,
-            most_routes,
-            input_per_token: false,
-            interleaved: true,
-            shares_input: true,
-        };
-        paths.push(Path::new(plan, layer, layout.matrices().map(matrix).collect()));
-    }
+    let path =
+        |&way| Path::new(way, layer, &choices, |projection, matrix| formats.find_or_add(projection, matrix, &settings));
+    let paths = ways.iter().map(path).collect::<Result<Vec<_>>>()?;
     let mut inputs = Vec::new();
     for input in paths.iter().flat_map(Path::inputs) {
         if !inputs.contains(&input) {
@@ -178,12 +122,12 @@ pub fn generate(key: &Key, schedule: &Schedule) -> Result<Generated> {
         "floats": formats.floats,
         "inputs": inputs,
         "paths": paths,
-        "gemm": gemm,
+        "tiles": ways.contains(&Way::Tiles),
+        "gemm": ways.contains(&Way::Gemm).then(|| Gemm::new(&settings.isa, settings.streams)),
         "down_tiles": plan.down_tiles,
         "window_bytes": window_bytes,
         "first_lines": (window_bytes / settings.streams).div_ceil(LINE_BYTES),
         "streams": settings.streams,
-        "experiment": knob("experiment", 0, 99)?,
         "interleave": knob("interleave", 1, 8)?,
         "locality": knob("locality", 0, 3)?,
     });

@@ -1,12 +1,80 @@
 //! A path is one way through an expert: a function and a form of input for each matrix.
 
-use ftgen_formats::{Codes, Factor, GRANULE, LINE_BYTES, LayerSpec, MatrixLayout, Projection};
-use ftgen_runtime::cpu::kernels::{PathPlan, Slot};
+use ftgen_formats::{Codes, Factor, Format, GRANULE, LINE_BYTES, LayerSpec, MatrixLayout, Projection, RecordLayout};
+use ftgen_runtime::Precision;
+use ftgen_runtime::cpu::kernels::{PathPlan, ROUTE_PADDING, Slot};
 use serde::Serialize;
 
 use super::float::FloatFormat;
 use super::input::Input;
+use super::isa::Isa;
+use super::knobs::Choices;
 use super::print::splat;
+use crate::graph::Decoder;
+use crate::{Problem, Result};
+
+/// A later one is preferred, where an expert has enough routes for it.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Way {
+    Vector,
+    /// The vector path's arithmetic, with AMX's int8 tiles for the dot products.
+    Tiles,
+    /// Both operands in bf16.
+    Gemm,
+}
+
+impl Way {
+    pub fn all(problem: &Problem, isa: &Isa) -> Vec<Self> {
+        [Self::Vector, Self::Tiles, Self::Gemm].into_iter().filter(|way| way.suits(problem, isa)).collect()
+    }
+
+    fn suits(self, Problem { layer, precision }: &Problem, isa: &Isa) -> bool {
+        match self {
+            Self::Vector => true,
+            // Sums leave the tiles after every group, and 16 columns do not repay that.
+            Self::Tiles => {
+                isa.has("amx_int8") && every(layer, |format| !format.is_float() && Decoder::groups(format) == 1)
+            }
+            // Without AMX, int8 dot products outrun bf16 ones, so only floats gain. Rounding both operands would leave
+            // `precise` too little of its bound. Gate and up are multiplied together, so they need the same input.
+            Self::Gemm => {
+                let pairs = (isa.has("avx512bf16") || isa.has("bf16")) && every(layer, Format::is_float);
+                (isa.has("amx_bf16") || pairs) && *precision == Precision::Fast && !is_permuted(layer)
+            }
+        }
+    }
+
+    const fn name(self) -> &'static str {
+        ["vector", "tiles", "gemm"][self as usize]
+    }
+
+    /// For the most routes of a pass, and for the fewest that take this way.
+    pub const fn knob_names(self) -> (&'static str, Option<&'static str>) {
+        [("token_tile", None), ("tiles_tile", Some("tiles_from")), ("gemm_tile", Some("gemm_from"))][self as usize]
+    }
+
+    /// Those knobs' defaults.
+    pub fn usual_routes(self, layer: &LayerSpec) -> (i64, i64) {
+        match self {
+            Self::Vector => (64, 1),
+            Self::Tiles => (64, 12),
+            Self::Gemm => (128, if every(layer, Format::is_float) { 5 } else { 16 }),
+        }
+    }
+
+    pub fn most_routes(self, choices: &Choices) -> Result<usize> {
+        // Their totals lie on the stack.
+        choices.get(self.knob_names().0, 1, if self == Self::Gemm { 256 } else { 128 })
+    }
+}
+
+fn every(layer: &LayerSpec, test: impl Fn(&Format) -> bool) -> bool {
+    layer.matrices().all(|(_, matrix)| test(&matrix.format))
+}
+
+fn is_permuted(layer: &LayerSpec) -> bool {
+    layer.gate.iter().chain([&layer.up]).any(|matrix| matrix.permuted)
+}
 
 /// The context of `expert.ll.tera`.
 #[derive(Serialize)]
@@ -19,7 +87,7 @@ pub struct Path {
 }
 
 #[derive(Serialize)]
-pub struct Matrix {
+struct Matrix {
     name: &'static str,
     /// What multiplies a tile.
     function: String,
@@ -43,7 +111,19 @@ struct RowValues {
 }
 
 impl Matrix {
-    pub fn new(projection: Projection, layout: &MatrixLayout, function: String, input: Input, routes: usize) -> Self {
+    /// `symbol` and `input` are the vector path's.
+    fn new(
+        way: Way,
+        projection: Projection,
+        layout: &MatrixLayout,
+        (symbol, input): (String, Input),
+        routes: usize,
+    ) -> Self {
+        let (function, input, routes) = match way {
+            Way::Vector => (symbol, input, routes),
+            Way::Tiles => (symbol + ".tiles", input, routes),
+            Way::Gemm => (symbol, Input::bf16(), routes.next_multiple_of(ROUTE_PADDING)),
+        };
         let format = &layout.spec.format;
         let gain = if let Codes::Float(float) = format.codes { FloatFormat::gain(float) } else { 1.0 };
         let per_row = layout.spec.factor == Factor::PerRow;
@@ -70,13 +150,27 @@ impl Matrix {
 }
 
 impl Path {
-    /// Completes the plan from the layer's matrices, the last of which is down.
-    pub fn new(mut plan: PathPlan, layer: &LayerSpec, mut inner: Vec<Matrix>) -> Self {
+    /// `find` gives a matrix's function and input on the vector path.
+    pub fn new(
+        way: Way,
+        layer: &LayerSpec,
+        choices: &Choices,
+        mut find: impl FnMut(Projection, &MatrixLayout) -> (String, Input),
+    ) -> Result<Self> {
+        let (layout, most_routes) = (RecordLayout::new(layer), way.most_routes(choices)?);
+        let matrix = |(projection, layout)| Matrix::new(way, projection, layout, find(projection, layout), most_routes);
+        let mut inner: Vec<_> = layout.matrices().map(matrix).collect();
         let down = inner.pop().expect("a layer has a down matrix");
-        let permuted = inner.iter().any(|matrix| matrix.order_offset.is_some());
-        plan.input_per_token &= !permuted && !layer.weight_on_input;
-        plan.shares_input = !permuted && inner.iter().all(|matrix| matrix.input == inner[0].input);
-        Self { plan, inner, down }
+        let plan = PathPlan {
+            name: way.name().into(),
+            reproducible: way != Way::Gemm,
+            fewest_routes: way.knob_names().1.map_or(Ok(1), |knob| choices.get(knob, 1, 1 << 20))?,
+            most_routes,
+            input_per_token: way == Way::Vector && !is_permuted(layer) && !layer.weight_on_input,
+            interleaved: (way != Way::Vector).then_some(down.input.granule_bytes),
+            shares_input: !is_permuted(layer) && inner.iter().all(|matrix| matrix.input == inner[0].input),
+        };
+        Ok(Self { plan, inner, down })
     }
 
     pub fn inputs(&self) -> impl Iterator<Item = &Input> {

@@ -29,6 +29,8 @@ pub struct Printer<'a> {
     pub grid: &'a str,
     /// Instructions to print in place of these values' own.
     pub replaced: HashMap<Value, String>,
+    /// Whether the prelude has `@move_bits`.
+    pub moves_bits: bool,
     code: String,
     printed: HashMap<(Value, Type), String>,
     names: usize,
@@ -52,6 +54,7 @@ impl<'a> Printer<'a> {
             prefix,
             grid: "",
             replaced: HashMap::new(),
+            moves_bits: false,
             code: String::new(),
             printed: HashMap::new(),
             names: 0,
@@ -105,8 +108,27 @@ impl<'a> Printer<'a> {
         format!("{instruction} {}, {}", self.typed(a, kind), self.operand(b, kind))
     }
 
+    /// A shift and a mask that treat each byte alike are one product with a matrix, whose byte `7 - i` makes bit `i`.
+    fn bit_matrix(&self, op: Op) -> Option<(Value, u64)> {
+        let Op::Int(IntOp::And, shifted, mask) = op else { return None };
+        let (Op::Int(direction, word, by), Op::Const(mask)) = (self.graph.op(shifted), self.graph.op(mask)) else {
+            return None;
+        };
+        let rise = match (direction, self.graph.op(by)) {
+            (IntOp::Shl, Op::Const(by)) => by as i32,
+            (IntOp::Shr, Op::Const(by)) => -(by as i32),
+            _ => return None,
+        };
+        let row = |bit: i32| (0..8).contains(&(bit - rise)).then(|| 1u64 << (bit - rise + 8 * (7 - bit)));
+        let matrix = (0..8).filter(|bit| mask >> bit & 1 == 1).map(row).sum::<Option<u64>>()?;
+        (mask == mask.rotate_left(8)).then_some((word, matrix))
+    }
+
     fn expression(&mut self, op: Op) -> String {
         use Type::{Floats, Words};
+        if let Some((word, matrix)) = self.bit_matrix(op).filter(|_| self.moves_bits) {
+            return format!("call %words @move_bits({}, i64 {})", self.typed(word, Words), matrix as i64);
+        }
         match op {
             Op::Const(_) => unreachable!("constants are operands"),
             Op::Input(index) => format!("bitcast %floats %input{index} to %floats"),

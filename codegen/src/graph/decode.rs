@@ -105,7 +105,8 @@ impl Decoder<'_> {
         Some(self.graph.int_by(Add, stepped, integer.offset as u32))
     }
 
-    fn group_bits(&mut self, role: Role, group: usize) -> Option<(Value, usize)> {
+    /// A word, and the place in it of a group's field.
+    pub fn group_bits(&mut self, role: Role, group: usize) -> Option<(Value, usize)> {
         let header = self.layout.header(role)?;
         let index = if header.field.period < GRANULE { group } else { 0 };
         Some(self.reader.field_bits(self.graph, header, index))

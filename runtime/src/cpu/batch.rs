@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::ptr::null;
 
-use ftgen_formats::{LINE_BYTES, limits};
+use ftgen_formats::limits;
 
 use super::kernels::{Kernels, ROUTE_PADDING, Route};
 use crate::memory::HostMemory;
@@ -86,10 +86,11 @@ impl Batch {
         let scratch = self.scratch.as_mut_ptr();
         for (number, pass) in self.passes.iter().enumerate() {
             let plan = &kernels.paths[pass.path].plan;
+            let granule_bytes = plan.interleaved.unwrap_or(0);
             // A part of a route's slot, which has this many bytes in one piece if the pass is interleaved.
             let part = |route: usize, offset: usize, bytes: usize| {
                 let Range { start, end } = pass.routes;
-                scratch.wrapping_add(if plan.interleaved {
+                scratch.wrapping_add(if plan.interleaved.is_some() {
                     start * slot.bytes + (end - start) * offset + (route - start) * bytes
                 } else {
                     route * slot.bytes + offset
@@ -110,9 +111,9 @@ impl Batch {
                 self.rows[place] = output;
                 self.routes.push(Route {
                     x: step.x[token * hidden..].as_ptr(),
-                    gate_input: part(owner, if plan.shares_input { 0 } else { slot.gate_input }, LINE_BYTES),
-                    up_input: part(owner, 0, LINE_BYTES),
-                    down_input: part(route, slot.down_input, LINE_BYTES),
+                    gate_input: part(owner, if plan.shares_input { 0 } else { slot.gate_input }, granule_bytes),
+                    up_input: part(owner, 0, granule_bytes),
+                    down_input: part(route, slot.down_input, granule_bytes),
                     output,
                     weight: step.weights[place],
                 });

@@ -82,8 +82,8 @@ pub struct PathPlan {
     pub most_routes: usize,
     /// Whether a token's routes can share its encoded input.
     pub input_per_token: bool,
-    /// Whether a pass's inputs lie granule by granule, with a line for each route, across all of their slots.
-    pub interleaved: bool,
+    /// If a pass's inputs lie granule by granule, across all of their slots: a route's bytes in each.
+    pub interleaved: Option<usize>,
     /// Whether the gate reads the up matrix's input.
     pub shares_input: bool,
 }
