@@ -10,3 +10,4 @@ mod mutation;
 mod packed;
 mod refusals;
 mod support;
+mod varieties;

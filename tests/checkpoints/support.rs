@@ -8,7 +8,7 @@ use std::process::{Command, Output};
 use std::sync::LazyLock;
 
 use ftgen_checkpoint::{Model, ModelOptions};
-use ftgen_formats::RecordLayout;
+use ftgen_formats::{MatrixSpec, RecordLayout};
 use ftgen_runtime::store::Records;
 use safetensors::SafeTensors;
 use serde_json::Value;
@@ -126,6 +126,12 @@ impl Case {
     pub fn floats(&self, layer: usize, what: &str) -> Option<Vec<f32>> {
         self.truth(layer, what, f32::from_le_bytes)
     }
+}
+
+/// Every matrix of a group of cases.
+pub fn matrices(group: &str) -> Vec<MatrixSpec> {
+    let layers = Case::all(group).flat_map(|case| case.model.layers().to_vec());
+    layers.flat_map(|layer| layer.spec.matrices().map(|(_, matrix)| matrix.clone()).collect::<Vec<_>>()).collect()
 }
 
 pub fn edit_config(folder: &Path, edit: impl FnOnce(&mut Value)) {
