@@ -69,10 +69,10 @@ impl Codebook {
     }
 
     /// The instruction that yields each of a granule's entries.
-    pub fn entries(&self, decoder: &mut Decoder, granule: usize, lanes: usize) -> Vec<(Value, String)> {
+    pub fn entries(&self, decoder: &mut Decoder, symbol: &str, granule: usize, lanes: usize) -> Vec<(Value, String)> {
         let indices = if self.indices.is_empty() { Vec::new() } else { indices(self.kind, decoder) };
         let load = |(index, place): (&Value, usize)| {
-            let instruction = format!("call %words @line4(ptr %entries, i64 {}, i64 0)", 4 * lanes * place);
+            let instruction = format!("call %words @{symbol}.entries(ptr %indices, i64 {})", 4 * lanes * place);
             (decoder.graph.push(Op::Grid(*index)), instruction)
         };
         indices.iter().zip(granule * indices.len()..).map(load).collect()

@@ -134,7 +134,7 @@ impl IntegerFormat {
             let picked: Vec<_> = fields().map(|(_, role, group)| small_field(&mut decoder, role, group)).collect();
             let (mut entries, mut permuted) = (Vec::new(), None);
             if let Some(codebook) = &codebook {
-                entries = codebook.entries(&mut decoder, granule, settings.isa.lanes);
+                entries = codebook.entries(&mut decoder, &symbol, granule, settings.isa.lanes);
                 permuted = codebook.permutes.as_ref().map(|permutes| permutes.arguments(codebook.kind, &mut decoder));
             }
             let mut printer = Printer::new(&graph, &prefix);
