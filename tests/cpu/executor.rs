@@ -97,9 +97,9 @@ fn an_expert_is_read_once_for_all_its_tokens() {
     sample.ids = vec![3, 0, 1, 3, 3, -1, 0, 3];
     let shared = forward(&mut executor, &records, &sample.step());
     assert_eq!(executor.expert_reads(), 3);
-    executor.set_dedup(false);
+    let mut executor = super::executor(&best(&records.spec), |options| options.dedup = false);
     assert_same_bits(&forward(&mut executor, &records, &sample.step()), &shared, "without dedup");
-    assert_eq!(executor.expert_reads(), 3 + 7);
+    assert_eq!(executor.expert_reads(), 7);
 }
 
 #[test]

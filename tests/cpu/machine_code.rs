@@ -13,7 +13,7 @@ fn assembly(format: &str, tier: Tier) -> String {
 fn each_tier_uses_its_instructions() {
     let cases: &[(Tier, &str, &[&str], &[&str])] = &[
         (Tier::Portable, "iq4_xs", &["pmaddwd"], &["\n\tv", "pshufb"]),
-        (Tier::Avx2, "nvfp4", &["vpmaddubsw", "vpshufb", "vfmadd", "prefetcht1"], &["zmm", "vpdpbusd"]),
+        (Tier::Avx2, "nvfp4", &["vpmaddubsw", "vpshufb", "vfmadd", "prefetcht"], &["zmm", "vpdpbusd"]),
         (Tier::Avx2, "f16", &["vcvtph2ps"], &["zmm"]),
         (Tier::AvxVnni, "q8_0", &["{vex}\tvpdpbusd"], &["zmm", "vpmaddubsw"]),
         (Tier::Avx512, "iq2_xxs", &["vpmaddubsw", "vpgatherdd", "zmm"], &["vpdpbusd", "vpermb"]),

@@ -37,20 +37,6 @@ fn twin(name: &str, tiles: usize) -> String {
     };
     let tile =
         |name: &str| format!("%{name}.at = getelementptr [1024 x i8], ptr inttoptr (i64 {tiles} to ptr), i8 %{name}\n");
-    let dot = || {
-        let body = [
-            lane("c", "i32"),
-            bytes("w", 4, "zext"),
-            bytes("x", 4, "sext"),
-            sum_of_products(4),
-            "%r = add i32 %c0, %sum".into(),
-        ];
-        define(
-            "%words",
-            "%words %c, %bytes %w, %bytes %x",
-            lanewise("%words", "i32", &["%words %c", "%bytes %w", "%bytes %x"], &body.concat()),
-        )
-    };
     let shuffle = |index: &str| {
         let body = format!("{}{index}\n%r = extractelement %bytes %t, i32 %place", bytes("x", 1, "zext"));
         define("%bytes", "%bytes %t, %bytes %x", lanewise("%bytes", "i8", &["%bytes %x"], &body))
@@ -59,17 +45,16 @@ fn twin(name: &str, tiles: usize) -> String {
         let body = lane("x", "i32") + "%at = getelementptr i32, ptr %t, i32 %x0\n%r = load i32, ptr %at";
         define("%words", parameters, lanewise("%words", "i32", &["%words %x"], &body))
     };
-    let dot_bf16 = |vector: &str| {
-        let (w, x) = (format!("{vector} %w"), format!("{vector} %x"));
-        let body = lane("c", "float") + &lane("w", "i32") + &lane("x", "i32") + BF16_PAIR;
-        define(
-            "%floats",
-            &format!("%floats %c, {w}, {x}"),
-            lanewise("%floats", "float", &["%floats %c", &w, &x], &body),
-        )
-    };
     match name {
-        "avx512.vpdpbusd.256" | "avx512.vpdpbusd.512" => dot(),
+        "avx512.vpdpbusd.256" | "avx512.vpdpbusd.512" => {
+            let body = lane("c", "i32") + &bytes("w", 4, "zext") + &bytes("x", 4, "sext") + &sum_of_products(4);
+            let operands = ["%words %c", "%bytes %w", "%bytes %x"];
+            define(
+                "%words",
+                &operands.join(", "),
+                lanewise("%words", "i32", &operands, &(body + "%r = add i32 %c0, %sum")),
+            )
+        }
         "avx2.pmadd.ub.sw" | "avx512.pmaddubs.w.512" => {
             let saturate = "%low = call i32 @llvm.smax(i32 %sum, i32 -32768)
                 %kept = call i32 @llvm.smin(i32 %low, i32 32767)\n%r = trunc i32 %kept to i16";
@@ -116,7 +101,11 @@ fn twin(name: &str, tiles: usize) -> String {
                 + "%sign = call i32 @llvm.scmp(i32 %w0, i32 0)\n%wide = mul i32 %x0, %sign\n%r = trunc i32 %wide to i8";
             define("%bytes", "%bytes %x, %bytes %w", lanewise("%bytes", "i8", &["%bytes %x", "%bytes %w"], &body))
         }
-        "avx512bf16.dpbf16ps.512" => dot_bf16("<32 x bfloat>"),
+        "avx512bf16.dpbf16ps.512" => {
+            let body = lane("c", "float") + &lane("w", "i32") + &lane("x", "i32") + BF16_PAIR;
+            let operands = ["%floats %c", "<32 x bfloat> %w", "<32 x bfloat> %x"];
+            define("%floats", &operands.join(", "), lanewise("%floats", "float", &operands, &body))
+        }
         "ldtilecfg" => define("void", "ptr %shapes", "ret void".into()),
         "tilerelease" => define("void", "", "ret void".into()),
         "tileloadd64" | "tilestored64" => {

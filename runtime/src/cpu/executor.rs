@@ -66,15 +66,6 @@ impl CpuExecutor {
         &self.notes
     }
 
-    /// The threads, for measurements that must share their cores.
-    pub fn pool(&mut self) -> &mut Pool {
-        &mut self.pool
-    }
-
-    pub fn set_dedup(&mut self, dedup: bool) {
-        self.dedup = dedup;
-    }
-
     /// How many times an expert's weights have been read.
     pub fn expert_reads(&self) -> u64 {
         self.expert_reads
