@@ -4,7 +4,7 @@
 use ftgen_formats::{BLOCK, limits};
 use serde::{Deserialize, Serialize};
 
-use super::driver::{Buffer, Device, Function, Launch, Stream};
+use super::driver::{Buffer, Device, DeviceInfo, Function, Launch, Stream};
 use crate::bundle::{Family, Problem};
 use crate::step::{DeviceStep, ExpertWork};
 use crate::{Bundle, Result, kernel_struct};
@@ -32,6 +32,8 @@ kernel_struct! {
         rows: u64 as "float*",
         tokens: u32 as "u32",
         top_k: u32 as "u32",
+        /// The most routes in a group, as a power of two.
+        group_log2: u32 as "u32",
         first_present: i32 as "i32",
         end_present: i32 as "i32",
         id_limit: i32 as "i32",
@@ -50,17 +52,35 @@ pub struct Shape {
     pub shared_bytes: u32,
 }
 
+impl Shape {
+    /// Asks for so much shared memory that no multiprocessor takes more than its share of the blocks. A kernel that
+    /// starts while another ends is otherwise packed into those that come free first, and leaves the rest idle.
+    fn spread(self, copies: usize, card: &DeviceInfo) -> Self {
+        let share = (self.blocks * copies as u32).div_ceil(card.multiprocessors);
+        // With a share of one, there would be no room for the other kernel.
+        let least = if share > 1 && card.target.sm >= 90 { card.shared_bytes / (share + 1) } else { 0 };
+        Self { shared_bytes: self.shared_bytes.max(least), ..self }
+    }
+}
+
+/// A batch's kernels for groups of up to `tokens` routes.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Grouping {
+    pub tokens: usize,
+    pub up: Shape,
+    pub down: Shape,
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct DecodePlan {
     pub single_up: Shape,
     pub single_down: Shape,
-    pub up: Shape,
-    pub down: Shape,
+    /// Narrow, then wide.
+    pub groupings: [Grouping; 2],
+    /// The most routes that run in narrow groups.
+    pub narrow_routes: usize,
     pub groups_first: bool,
-    /// Up to this many routes, the expert kernels find their groups themselves, and so need not wait for them.
-    pub few_routes: usize,
-    /// The most routes in a group.
-    pub group_tokens: usize,
+    pub spread: bool,
     /// Whether x is quantized for each route rather than for each token.
     pub input_per_route: bool,
     /// Of one quantized x.
@@ -79,8 +99,8 @@ pub struct DecodeKernels {
     single_up: Function,
     single_down: Function,
     dedup: Function,
-    up: Function,
-    down: Function,
+    up: [Function; 2],
+    down: [Function; 2],
     sum: Function,
     groups: Buffer,
     inputs: Buffer,
@@ -103,8 +123,8 @@ impl DecodeKernels {
             single_up: module.function("gate_up_single")?,
             single_down: module.function("down_single")?,
             dedup: module.function("dedup")?,
-            up: module.function("gate_up")?,
-            down: module.function("down")?,
+            up: [module.function("gate_up")?, module.function("gate_up_wide")?],
+            down: [module.function("down")?, module.function("down_wide")?],
             sum: module.function("sum_routes")?,
             groups: device.zeroed(chunk_routes * GROUP_WORDS * size_of::<u32>())?,
             inputs: device.zeroed(inputs * plan.input_bytes)?,
@@ -137,7 +157,9 @@ impl DecodeKernels {
     unsafe fn enqueue_chunk(&self, stream: &Stream, work: &ExpertWork, step: &DeviceStep) -> Result<()> {
         let (plan, routes) = (&self.plan, step.tokens * step.top_k);
         let single = step.tokens == 1 && routes > 0;
-        let arguments = self.arguments(work, step, single);
+        let wide = usize::from(routes > plan.narrow_routes);
+        let grouping = &plan.groupings[wide];
+        let arguments = self.arguments(work, step, single, grouping.tokens);
         let launch = |function, shape: Shape, copies: usize| {
             let launch = Launch::grid([shape.blocks, copies as u32, 1], shape.threads)
                 .shared(shape.shared_bytes)
@@ -146,8 +168,10 @@ impl DecodeKernels {
             unsafe { stream.launch(function, launch, &arguments) }
         };
         if single {
-            launch(&self.single_up, plan.single_up, routes)?;
-            return Ok(launch(&self.single_down, plan.single_down, 1)?);
+            let spread =
+                |shape: Shape, copies| if plan.spread { shape.spread(copies, stream.device().info()) } else { shape };
+            launch(&self.single_up, spread(plan.single_up, routes), routes)?;
+            return Ok(launch(&self.single_down, spread(plan.single_down, 1), 1)?);
         }
 
         let threads = routes.max(8 * WARP).next_multiple_of(2 * WARP);
@@ -156,8 +180,8 @@ impl DecodeKernels {
         launch(&self.dedup, Shape { blocks: blocks as u32, threads: threads as u32, shared_bytes: 0 }, 1)?;
         // Each expert has at most one group that is not full.
         let experts = work.present.len().min(routes);
-        let groups = if arguments.groups == 0 { routes } else { experts + (routes - experts) / plan.group_tokens };
-        for (function, shape) in [(&self.up, plan.up), (&self.down, plan.down)] {
+        let groups = experts + (routes - experts) / grouping.tokens;
+        for (function, shape) in [(&self.up[wide], grouping.up), (&self.down[wide], grouping.down)] {
             if plan.groups_first {
                 launch(function, Shape { blocks: groups as u32, ..shape }, shape.blocks as usize)?;
             } else {
@@ -171,7 +195,7 @@ impl DecodeKernels {
         Ok(())
     }
 
-    fn arguments(&self, work: &ExpertWork, step: &DeviceStep, single: bool) -> DecodeArguments {
+    fn arguments(&self, work: &ExpertWork, step: &DeviceStep, single: bool, group: usize) -> DecodeArguments {
         let id = |id: usize| id.min(work.id_limit).min(i32::MAX as usize) as i32;
         let rows = match (work.per_route, single) {
             (true, _) => step.y.address,
@@ -185,12 +209,13 @@ impl DecodeKernels {
             y: step.y.address,
             records: work.records,
             fault: work.fault,
-            groups: if step.tokens * step.top_k > self.plan.few_routes { self.groups.ptr() } else { 0 },
+            groups: self.groups.ptr(),
             inputs: self.inputs.ptr(),
             hidden: self.hidden.ptr(),
             rows,
             tokens: step.tokens as u32,
             top_k: step.top_k as u32,
+            group_log2: group.ilog2(),
             first_present: id(work.present.start),
             end_present: id(work.present.end),
             id_limit: id(work.id_limit),

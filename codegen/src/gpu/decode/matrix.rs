@@ -6,7 +6,7 @@ use serde::Serialize;
 use crate::gpu::print;
 use crate::graph::{BlockReader, Decoder, Graph, IntOp, Op, Operand, Value};
 
-const GRANULES: usize = BLOCK / GRANULE;
+pub const GRANULES: usize = BLOCK / GRANULE;
 
 /// The context of `gpu/decode/matrix.cu.tera`.
 #[derive(Serialize)]
@@ -21,13 +21,10 @@ pub struct Matrix {
     /// The codebook, as lines of C.
     grid: Vec<String>,
     programs: [Program; 2],
-    pub blocks: usize,
-    /// In a block.
-    pub pieces: usize,
-    /// The room for a piece of a tile in shared memory.
-    pub slot_bytes: usize,
-    /// The size of the template's `Column`: one plane of a piece's input.
-    pub column_bytes: usize,
+    #[serde(skip)]
+    pub layout: MatrixLayout,
+    /// Of one plane of a granule's input, with its terms.
+    pub input_words: usize,
     pub grid_bytes: usize,
 }
 
@@ -38,10 +35,6 @@ pub struct Place<'a> {
     /// The up matrix, if its tiles alternate with these and decode alike.
     pub partner: Option<&'a MatrixLayout>,
     pub is_up: bool,
-    /// Where its quantized x lies among an input's.
-    pub input_offset: usize,
-    /// The words of a row's codes that a piece should hold.
-    pub piece_words: usize,
 }
 
 #[derive(Serialize)]
@@ -124,11 +117,6 @@ impl Table {
 }
 
 impl Matrix {
-    /// One plane of a whole input.
-    pub fn input_bytes(&self) -> usize {
-        self.blocks * self.pieces * self.column_bytes
-    }
-
     pub fn new(place: &Place) -> Self {
         let layout = place.layout;
         let (format, block) = (&layout.spec.format, &layout.block);
@@ -151,13 +139,6 @@ impl Matrix {
             _ => (None, Vec::new()),
         };
 
-        // A codebook's codes need the header, in places that only straight-line code knows.
-        let granules = if grid.is_empty() { place.piece_words / format.codes.words() } else { GRANULES };
-        let piece_granules = 1 << granules.clamp(1, GRANULES).ilog2();
-        // Half a warp reads 32 bytes of each of four tiles, which an odd number of sectors puts in different banks.
-        let slot_bytes = 32 * (block.bytes(piece_granules).div_ceil(32) | 1);
-        let column_vectors = (piece_granules * (products.words + terms)).div_ceil(4) | 1;
-
         let matrices = 1 + usize::from(place.partner.is_some());
         let affine = |layout: &MatrixLayout| layout.factor_offset.or(layout.bias_offset).unwrap_or(0);
         let numbers = [
@@ -166,14 +147,9 @@ impl Matrix {
             ("TILES", layout.rows / TILE_ROWS * matrices),
             ("FIRST_TILE", layout.first_tile),
             ("TILE_STRIDE", layout.tile_stride / matrices),
-            ("TILE_BYTES", layout.tile_bytes),
             ("BLOCKS", layout.blocks()),
             ("BLOCK_BYTES", block.stride()),
             ("ROW_GRANULES", layout.columns / GRANULE),
-            ("PIECES", GRANULES / piece_granules),
-            ("PIECE_GRANULES", piece_granules),
-            ("SLOT_BYTES", slot_bytes),
-            ("COLUMN_VECTORS", column_vectors),
             ("HEADER_WORDS", (block.header_lines.len() + shared_values.len()).max(1)),
             ("CODES_OFFSET", block.codes_offset),
             ("CODE_WORDS", format.codes.words()),
@@ -187,7 +163,6 @@ impl Matrix {
             ("BIAS_OFFSET", layout.bias_offset.unwrap_or(0)),
             ("NEXT_AFFINE", place.partner.map_or(0, |partner| affine(partner) - affine(layout))),
             ("ORDER_OFFSET", layout.order_offset.unwrap_or(0)),
-            ("INPUT_OFFSET", place.input_offset),
         ];
         let mut constants: Vec<_> = numbers.iter().map(|(name, value)| format!("int {name} = {value}")).collect();
         constants.extend([
@@ -211,10 +186,8 @@ impl Matrix {
             table,
             grid: grid.chunks(8).map(|entries| hex_line(entries).join(", ")).collect(),
             programs: [Program::new(codes, layout, decode_codes), Program::new(fields, layout, decode_fields)],
-            blocks: layout.blocks(),
-            pieces: GRANULES / piece_granules,
-            slot_bytes,
-            column_bytes: 16 * column_vectors,
+            layout: layout.clone(),
+            input_words: products.words + terms,
             grid_bytes: 4 * grid.len(),
         }
     }

@@ -1,0 +1,120 @@
+//! How matrices are cut into pieces, and how a kernel's warps and shared memory are laid out.
+
+use ftgen_runtime::gpu::decode::Shape;
+use serde::Serialize;
+
+use super::matrix::{GRANULES, Matrix};
+
+const WARP: usize = 32;
+/// A warp's lanes hold this many tiles.
+pub const WARP_TILES: usize = 4;
+
+/// A matrix whose blocks are cut into the pieces that a warp copies at a time.
+#[derive(Clone, Serialize)]
+pub struct Cut {
+    name: String,
+    matrix: &'static str,
+    blocks: usize,
+    /// In a block.
+    pieces: usize,
+    /// In a piece.
+    pub granules: usize,
+    /// The room for a piece of a tile in shared memory.
+    slot_bytes: usize,
+    /// The size of the template's `Column`: one plane of a piece's input.
+    column_bytes: usize,
+    /// Where its quantized input lies among those of its list.
+    input_offset: usize,
+    grid_bytes: usize,
+}
+
+impl Cut {
+    /// Cuts matrices into pieces of about this many words a row. Also returns the bytes of an input to all of them.
+    pub fn all(prefix: &str, matrices: &[Matrix], words: usize, planes: usize) -> (Vec<Self>, usize) {
+        let (mut cuts, mut input_offset) = (Vec::new(), 0);
+        for &Matrix { name: matrix, ref layout, input_words, grid_bytes, .. } in matrices {
+            // A codebook's codes need the header, in places that only straight-line code knows.
+            let granules = if grid_bytes > 0 { GRANULES } else { words / layout.spec.format.codes.words() };
+            let granules: usize = 1 << granules.clamp(1, GRANULES).ilog2();
+            let (name, blocks, pieces) = (format!("{prefix}{matrix}"), layout.blocks(), GRANULES / granules);
+            // Half a warp reads 32 bytes of each of four tiles, which an odd number of sectors puts in different banks.
+            let slot_bytes = 32 * (layout.block.bytes(granules).div_ceil(32) | 1);
+            let column_bytes = 16 * ((granules * input_words).div_ceil(4) | 1);
+            cuts.push(Self {
+                name,
+                matrix,
+                blocks,
+                pieces,
+                granules,
+                slot_bytes,
+                column_bytes,
+                input_offset,
+                grid_bytes,
+            });
+            input_offset += blocks * pieces * planes * column_bytes;
+        }
+        (cuts, input_offset)
+    }
+}
+
+/// How a kernel's block is made of warps, and what shared memory each has.
+#[derive(Serialize)]
+pub struct Teams {
+    name: String,
+    tokens: usize,
+    teams: usize,
+    /// Warps in a team.
+    split: usize,
+    stages: usize,
+    /// Blocks that a multiprocessor's registers must hold.
+    resident: usize,
+    result_bytes: usize,
+    warp_bytes: usize,
+    early: bool,
+}
+
+/// What a kernel multiplies, and the block that it would like.
+pub struct Wish<'a> {
+    pub cuts: &'a [Cut],
+    pub planes: usize,
+    pub tokens: usize,
+    /// Inputs that are copied with each piece. With none, a warp quantizes a block of its own.
+    pub copies: usize,
+    pub teams: usize,
+    pub warps: usize,
+    pub stages: usize,
+    /// Warps that a multiprocessor's registers must hold.
+    pub resident_warps: usize,
+    /// Whether a piece is decoded before its inputs are awaited.
+    pub early: bool,
+}
+
+impl Wish<'_> {
+    pub fn within(&self, shared_bytes: usize, name: String) -> Teams {
+        let Self { early, tokens, cuts, planes, copies, .. } = *self;
+        let room = shared_bytes - cuts.iter().map(|cut| cut.grid_bytes).sum::<usize>();
+        let result_bytes = tokens * planes * WARP * size_of::<[f32; 2]>();
+        let bytes = |stages: usize| {
+            let own = |cut: &Cut| if copies == 0 { cut.pieces * planes * cut.column_bytes } else { 0 };
+            let stage = |cut: &Cut| WARP_TILES * cut.slot_bytes + copies * planes * cut.column_bytes;
+            cuts.iter().map(|cut| result_bytes + own(cut) + stages * stage(cut)).fold(0, usize::max)
+        };
+        let warps = self.warps.min(room / bytes(1));
+        let (teams, blocks) = (self.teams.min(warps), cuts[0].blocks);
+        // No more rounds than these warps need, and no more warps than those rounds need.
+        let rounds = blocks.div_ceil(warps / teams);
+        let split = blocks.div_ceil(rounds);
+        let pieces = rounds * cuts.iter().map(|cut| cut.pieces).fold(1, usize::max);
+        let fits = |&stages: &usize| teams * split * bytes(stages) <= room;
+        let stages = (1..=self.stages.min(pieces)).rfind(fits).unwrap_or(1);
+        let resident = (self.resident_warps / (teams * split)).clamp(1, 16);
+        Teams { name, teams, split, stages, resident, result_bytes, warp_bytes: bytes(stages), early, tokens }
+    }
+}
+
+impl Teams {
+    pub fn launch(&self, blocks: usize) -> Shape {
+        let warps = self.teams * self.split;
+        Shape { blocks: blocks as u32, threads: (warps * WARP) as u32, shared_bytes: (warps * self.warp_bytes) as u32 }
+    }
+}
