@@ -110,6 +110,7 @@ on_cards! {
     [cuda_emulated = "sm_90"]
     fn follows_the_model_in_a_large_cache(card: &Card) {
         let large = Case { layers: 4, experts: 700, slots: 1500, top_k: 8, batches: &[1, 64, 200], steps: 24, fetch: Fetch::ALL };
+        compare(&kernels(card, 700, ""), Policy::default(), &Case { batches: &[8192], steps: 3, ..large });
         // With few threads the first bound on the victims is loose, and their list overflows.
         for schedule in ["", "ensure_threads=64"] {
             let kernels = kernels(card, 700, schedule);

@@ -103,6 +103,13 @@ fn a_cache_that_does_not_fit_is_refused_and_can_shrink_again() {
 }
 
 #[test]
+fn kernels_for_another_card_are_refused_at_load() {
+    let (older, newer) = (Card::emulated("sm_75"), Card::emulated("sm_90"));
+    let rig = Rig { card: &older, ..Rig::small(&newer) };
+    BACKENDS.into_iter().for_each(|backend| assert_refused(rig.executor(&options(backend, 5)), "another processor"));
+}
+
+#[test]
 fn misuse_is_refused() {
     let card = Card::emulated("sm_90");
     let rig = Rig::small(&card);

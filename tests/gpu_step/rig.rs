@@ -40,7 +40,7 @@ pub struct Rig<'a> {
     pub card: &'a Card,
     pub layers: Vec<Arc<Records>>,
     pub bundle: Bundle,
-    cpu: CpuExecutor,
+    pub cpu: CpuExecutor,
 }
 
 impl<'a> Rig<'a> {

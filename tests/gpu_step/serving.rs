@@ -1,7 +1,5 @@
 //! What shows only over many steps, or with large arrays.
 
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use ftgen_formats::{LayerSpec, RecordLayout};
@@ -10,34 +8,45 @@ use ftgen_runtime::gpu::cache::{CachedLayer, Ensure, Fetch, SlotCache, Source};
 use ftgen_runtime::gpu::step::StepKernels;
 use ftgen_runtime::reference::Sample;
 use ftgen_runtime::store::Records;
-use ftgen_runtime::{Backend, Wait};
+use ftgen_runtime::{Backend, HostStep, Wait};
 use ftgen_testkit::gpu::Card;
 use ftgen_testkit::layers::assert_same_bits;
 
 use crate::rig::{Engine, Rig, options, problem, small_layer};
 
+/// The share of the misses that is fetched in each phase: (steps, the CPU's extra time for each).
+fn fetch_shares<const N: usize>(rig: &Rig, slots: usize, phases: [(u64, Duration); N]) -> [f64; N] {
+    let mut options = options(Backend::Hybrid, slots);
+    (options.fetch_fraction, options.threads) = (None, None);
+    let mut executor = rig.executor(&GpuExecutor::cpu_options(&options).unwrap()).unwrap();
+    let (token, routing) = (rig.sample(0, 1, 0), LayerSpec { hidden: 1, ..rig.layers[0].spec.clone() });
+    let mut y = vec![0.0; token.x.len()];
+    phases.map(|(steps, delay)| {
+        executor.after_cpu_work(Box::new(move |_| std::thread::sleep(delay))).unwrap();
+        let before = executor.report().unwrap().total;
+        for seed in 0..steps {
+            let step = HostStep { ids: &Sample::new(&routing, 1, seed).ids, ..token.step() };
+            executor.run_host(seed as usize % rig.layers.len(), &step, &mut y).unwrap();
+        }
+        executor.report().unwrap().total.since(&before).fetch_share().unwrap()
+    })
+}
+
+/// The emulated GPU is so slow that the CPU is the better side, until it takes a tenth of a second a step.
 #[test]
 fn the_split_leaves_a_cpu_that_has_become_slow() {
-    let card = Card::emulated("sm_90");
-    let mut rig = Rig::small(&card);
-    let mut options = options(Backend::Hybrid, 6);
-    options.fetch_fraction = None;
-    let mut executor = rig.executor(&options).unwrap();
-    // The emulated GPU is so slow that the CPU is the better side, until it takes a tenth of a second a step.
-    let slow = Arc::new(AtomicBool::new(false));
-    let is_slow = slow.clone();
-    let delay = move |_| std::thread::sleep(Duration::from_millis(100) * u32::from(is_slow.load(Ordering::Relaxed)));
-    executor.after_cpu_work(Box::new(delay)).unwrap();
-    let mut fetch_share = |executor: &mut GpuExecutor, steps: u64| {
-        let before = executor.report().unwrap().total;
-        (0..steps).for_each(|seed| drop(rig.assert_runs(executor, seed as usize % 3, &rig.sample(0, 1, seed))));
-        let after = executor.report().unwrap().total;
-        (after.fetched - before.fetched) as f64 / (after.missing - before.missing) as f64
-    };
-    assert!(fetch_share(&mut executor, 30) < 0.8);
-    slow.store(true, Ordering::Relaxed);
-    fetch_share(&mut executor, 50);
-    assert!(fetch_share(&mut executor, 30) > 0.9);
+    let (card, slow) = (Card::emulated("sm_90"), Duration::from_millis(100));
+    let [before, _, after] = fetch_shares(&Rig::small(&card), 6, [(30, Duration::ZERO), (50, slow), (30, slow)]);
+    assert!(before < 0.8 && after > 0.9, "{before} {after}");
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn the_split_returns_to_a_cpu_that_has_recovered() {
+    let (card, fast, slow) = (Card::hardware(), Duration::ZERO, Duration::from_millis(2));
+    let rig = Rig::new(&card, &[LayerSpec::uniform("nvfp4", [2048, 512, 256, 8]).unwrap()]);
+    let shares = fetch_shares(&rig, 64, [(500, fast), (50, slow), (500, slow), (5000, fast), (500, fast)]);
+    assert!(shares[0] < 0.9 && shares[2] > 0.98 && shares[4] < 0.9, "{shares:?}");
 }
 
 #[test]

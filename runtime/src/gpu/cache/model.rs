@@ -78,6 +78,9 @@ impl CacheModel {
 
     /// Up to `count` slots of lowest score, in order, apart from those of the running step.
     fn victims(&self, hits: &[usize], count: usize) -> Vec<usize> {
+        if count == 0 {
+            return Vec::new();
+        }
         let origin = if self.policy == Policy::Lru { self.clock.wrapping_add(1) } else { 0 };
         let key = |(slot, holder): (usize, &Option<usize>)| match *holder {
             Some(entry) if hits.binary_search(&entry).is_ok() => None,
