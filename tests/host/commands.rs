@@ -134,7 +134,9 @@ fn a_missing_llvm_says_what_to_install() {
 #[test]
 fn a_killed_sweep_resumes_where_it_stopped() {
     let user = User::new();
-    let mut first = user.command(TUNE).stderr(Stdio::null()).stdout(Stdio::null()).spawn().unwrap();
+    // Small waves, so that some are left whatever the number of cores.
+    let mut first =
+        user.command(TUNE).env("RAYON_NUM_THREADS", "2").stderr(Stdio::null()).stdout(Stdio::null()).spawn().unwrap();
     while user.profile().schedules.is_empty() && first.try_wait().unwrap().is_none() {
         std::thread::sleep(std::time::Duration::from_millis(20));
     }

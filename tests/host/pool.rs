@@ -3,14 +3,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::Duration;
 
-use ftgen_codegen::{Family, Key, Problem, Schedule, build_bundle};
-use ftgen_runtime::Options;
 use ftgen_runtime::cpu::pool::{Placement, Pool};
-use ftgen_runtime::cpu::tier::Tier;
 use ftgen_runtime::cpu::topology::{System, mask_of};
-use ftgen_runtime::cpu::{CpuExecutor, Output};
-use ftgen_runtime::reference::Sample;
-use ftgen_testkit::layers;
 
 fn pool(threads: usize) -> Pool {
     Pool::new(&Placement { threads: Some(threads), ..Placement::default() }).unwrap()
@@ -83,12 +77,8 @@ fn a_step_does_not_wait_for_a_worker_that_has_lost_its_core() {
             std::thread::sleep(Duration::from_millis(1));
         }
     }
-    let (records, mut options) = (layers::records(&layers::uniform("q4_0")), Options::default());
-    options.threads = Some(3);
-    let problem = Problem { layer: records.spec.clone(), precision: options.precision };
-    let key = Key { family: Family::Cpu, problem, target: Tier::best().to_string() };
-    let mut executor = CpuExecutor::new(&build_bundle(&[key], |_| Schedule::default()).unwrap(), &options).unwrap();
-    let ids = thread_ids(executor.pool());
+    let mut pool = pool(3);
+    let ids = thread_ids(&mut pool);
     await_sleep(&ids);
     // SAFETY: the handler only touches an atomic and sleeps, on a thread of this process.
     unsafe {
@@ -98,12 +88,14 @@ fn a_step_does_not_wait_for_a_worker_that_has_lost_its_core() {
     while !HELD.load(Relaxed) {
         std::thread::yield_now();
     }
-    let sample = Sample::new(&records.spec, 5, 0);
-    let mut y = vec![0.0; sample.x.len()];
-    let step = executor.run(&records, &sample.step(), Output::Tokens(&mut y));
+    let joined = counters(3);
+    let step = pool.run(|worker| {
+        joined[worker.index()].fetch_add(1, Relaxed);
+        worker.wait_until(|| joined[2].load(Relaxed) == 1);
+    });
     HELD.store(false, Relaxed);
     step.unwrap();
-    layers::assert_accurate(&y, &records, &sample.step(), options.precision, "with a worker held");
+    assert_eq!(joined.iter().map(|count| count.load(Relaxed)).collect::<Vec<_>>(), [1, 0, 1]);
 }
 
 #[test]
@@ -129,7 +121,8 @@ fn an_idle_pool_sleeps_and_wakes_again() {
 #[test]
 fn workers_are_pinned_apart_from_each_other_and_from_a_pinned_caller() {
     let allowed = System::this().allowed;
-    let mut pool = Pool::new(&Placement { cores: Some(allowed.clone()), ..Placement::default() }).unwrap();
+    let mut pool =
+        Pool::new(&Placement { cores: Some(allowed.clone()), threads: Some(allowed.len()), rank: None }).unwrap();
     on_every_thread(&mut pool, |index| assert!(index > 0 || System::this().allowed == allowed));
     for &cpu in allowed.iter().rev().take(4) {
         let mask = mask_of(&[cpu]);
