@@ -139,13 +139,13 @@ impl IntegerFormat {
             }
             let mut printer = Printer::new(&graph, &prefix);
             (printer.grid, printer.replaced) = (&grid_symbol, entries.into_iter().collect());
-            printer.moves_bits = settings.isa.has("gfni") && settings.experiment & 1 == 0;
+            printer.moves_bits = settings.isa.has("gfni");
             let mut results = match permuted {
                 Some(arguments) => permute(&mut printer, &symbol, &arguments),
                 None => quads.into_iter().map(|quad| look_up(&mut printer, quad, table)).collect(),
             };
             for (value, picked) in values.into_iter().zip(picked) {
-                results.push(match picked.filter(|_| settings.isa.has("avx512f") && settings.experiment & 2 == 0) {
+                results.push(match picked.filter(|_| settings.isa.has("avx512f")) {
                     Some((index, integer)) => pick_float(&mut printer, index, integer),
                     None => printer.typed(value, Type::Floats),
                 });

@@ -14,7 +14,6 @@ pub fn knobs(key: &Key) -> Vec<Knob> {
         // A thread prefetches the next window of weights in this many streams. The hardware's own prefetcher follows
         // each, and so keeps more lines in flight than it does for one.
         Knob::new("streams", if isa.has("avx512f") { 8 } else { 4 }, [2, 4, 8]),
-        Knob::new("experiment", 0, [0]),
         // 3 prefetches into L1 and 2 into L2. 1 means L2 on x86 too, where it measures best, but L3 on Arm.
         Knob::new("locality", if isa.has("neon") { 2 } else { 1 }, [1, 2, 3]),
         // A thread claims at most this many tasks for each route that an expert has,

@@ -34,7 +34,6 @@ use crate::{Generated, Key, Result, Schedule, render};
 struct Settings {
     isa: Isa,
     search: Search,
-    experiment: usize,
     planes: usize,
     streams: usize,
     most_routes: usize,
@@ -75,7 +74,6 @@ pub fn generate(key: &Key, schedule: &Schedule) -> Result<Generated> {
     let settings = Settings {
         search: Search::ALL[knob("codebook", 0, Search::best(&isa) as usize)?],
         isa,
-        experiment: knob("experiment", 0, 9)?,
         planes: key.problem.precision.planes(),
         streams: 1 << knob("streams", 1, 8)?.ilog2(),
         most_routes: Way::Vector.most_routes(&choices)?,
