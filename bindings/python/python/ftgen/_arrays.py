@@ -47,7 +47,7 @@ def usable(name: str, array: Any, dtypes: dict[str, int]) -> Any:
         if array.dtype.kind == "u":
             array = np.minimum(array.astype(np.uint64), np.uint64(2**62))  # 2^64 - 1 must not wrap to -1, which skips
         array = array.astype(np.float32 if floats else np.int64)
-    return np.require(array, requirements="CA")
+    return np.require(array, requirements=["C", "A"])
 
 
 def empty_like(array: Any) -> Any:

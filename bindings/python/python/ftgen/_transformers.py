@@ -41,7 +41,7 @@ def load_without_experts(path: str, keywords: dict[str, Any]) -> Any:
     config_keywords = {name: keywords[name] for name in ("revision", "trust_remote_code") if name in keywords}
     config = transformers.AutoConfig.from_pretrained(path, **config_keywords)
     with torch.device("meta"):
-        original: Any = type(transformers.AutoModelForCausalLM.from_config(config))  # type: ignore[no-untyped-call]
+        original: Any = type(transformers.AutoModelForCausalLM.from_config(config))
 
     def initialize(model: Any, *arguments: Any, **more: Any) -> None:
         original.__init__(model, *arguments, **more)
