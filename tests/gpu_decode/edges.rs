@@ -9,7 +9,7 @@ use ftgen_testkit::gpu::{Card, on_cards};
 use ftgen_testkit::layers::{self, assert_same_bits};
 use half::{bf16, f16};
 
-use crate::rig::{CHUNK, Call, Rig, every_width, token};
+use crate::rig::{CHUNK, Call, Rig, every_width, tokens};
 
 fn layer() -> LayerSpec {
     LayerSpec { hidden: 288, intermediate: 64, ..layers::uniform("q4_k") }
@@ -21,7 +21,7 @@ fn rig(card: &Card) -> Rig {
 
 /// A batch, and its first token alone.
 fn batch_and_single() -> [Sample; 2] {
-    [every_width(&layer()), token(&every_width(&layer()), &layer(), 0)]
+    [every_width(&layer()), tokens(&every_width(&layer()), &layer(), 0..1)]
 }
 
 fn with_routes(tokens: usize, top_k: usize, id: impl Fn(usize) -> i32) -> Sample {
@@ -127,6 +127,16 @@ on_cards! {
                 assert_same_bits(&rig.collect(&staged).0, &rig.run(&sample), "a replay");
             }
         }
+    }
+}
+
+on_cards! {
+    [cuda_emulated = "sm_90"]
+    fn ids_that_collide_in_dedup_stay_apart(card: &Card) {
+        // 2047 and 4095 share the last entry of the table, so probing also wraps around, onto 0 and 2048.
+        let layer = LayerSpec { hidden: 32, intermediate: 32, experts: 4096, ..layer() };
+        let ids = vec![2047, 4095, 0, 4095, 2047, 2048];
+        Rig::new(card, &layer, Precision::Precise).check_with_cpu(&Sample { ids, ..Sample::new(&layer, 3, 1) });
     }
 }
 

@@ -123,13 +123,15 @@ impl Rig {
         y
     }
 
-    /// Checks a batch against the reference, and its first and last tokens against the kernels for one token.
+    /// Checks a batch against the reference, and parts of it against the kernels for one token and for few.
     pub fn check(&self, sample: &Sample) -> Vec<f32> {
         let (spec, y) = (&self.records.spec, self.run(sample));
         assert_accurate(&y, &self.records, &sample.step(), self.precision, "a batch");
-        for index in [0, y.len() / spec.hidden - 1] {
-            let label = format!("{}: token {index} alone and in a batch", spec.format_name());
-            assert_same_bits(&self.run(&token(sample, spec, index)), &y[index * spec.hidden..][..spec.hidden], &label);
+        let count = y.len() / spec.hidden;
+        for part in [0..1, count - 1..count, (count / 2).saturating_sub(1)..count.min(count / 2 + 2)] {
+            let label = format!("{}: tokens {part:?} alone and in a batch", spec.format_name());
+            let expected = &y[part.start * spec.hidden..part.end * spec.hidden];
+            assert_same_bits(&self.run(&tokens(sample, spec, part)), expected, &label);
         }
         y
     }
@@ -160,15 +162,16 @@ fn upload(device: &Device, values: &[f32], dtype: Dtype) -> Buffer {
     uploaded.unwrap()
 }
 
-/// One token of a batch.
-pub fn token(sample: &Sample, spec: &LayerSpec, index: usize) -> Sample {
+/// A part of a batch.
+pub fn tokens(sample: &Sample, spec: &LayerSpec, part: Range<usize>) -> Sample {
     let top_k = sample.ids.len() / (sample.x.len() / spec.hidden);
-    let routes = index * top_k..(index + 1) * top_k;
-    let x = sample.x[index * spec.hidden..][..spec.hidden].to_vec();
+    let routes = part.start * top_k..part.end * top_k;
+    let x = sample.x[part.start * spec.hidden..part.end * spec.hidden].to_vec();
     Sample { x, ids: sample.ids[routes.clone()].to_vec(), weights: sample.weights[routes].to_vec() }
 }
 
 /// Eight tokens of two routes whose groups have every compiled width: 8 and 1 (one expert), 3, 2 and 1.
+/// The three in the middle have groups of 3 and 1.
 pub fn every_width(spec: &LayerSpec) -> Sample {
     let ids = vec![5, 1, 5, 5, 1, 5, 5, -1, 5, 2, 0, 5, 5, 2, 1, 5];
     Sample { ids, ..Sample::new(&LayerSpec { top_k: 2, ..spec.clone() }, 8, 7) }
