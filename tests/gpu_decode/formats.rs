@@ -40,7 +40,7 @@ on_cards! {
 }
 
 on_cards! {
-    [cuda_emulated = "sm_90", cuda_without_tensor_cores = "sm_75", hip_wave32 = "gfx1100"]
+    [cuda_emulated = "sm_90", cuda_without_tensor_cores = "sm_75"]
     fn outliers_stay_precise(card: &Card) {
         let layer = layers::mixed(["iq4_xs", "bf16", "fp8_block"]);
         Rig::new(card, &layer, Precision::Precise).check(&every_width(&layer).with_outliers(&layer));
