@@ -11,11 +11,8 @@ use crate::{Error, Family, Generated, Key, Knob, Result, Schedule, Unit};
 pub fn knobs(key: &Key) -> Vec<Knob> {
     match key.family {
         Family::Cpu => crate::cpu::knobs(key),
-
         Family::GpuDecode => crate::gpu::decode::knobs(key),
-
         Family::GpuPrefill => crate::gpu::prefill::knobs(key),
-
         Family::GpuStep => crate::gpu::step::knobs(key),
     }
 }
@@ -24,11 +21,8 @@ pub fn generate(key: &Key, schedule: &Schedule) -> Result<Generated> {
     key.problem.layer.validate()?;
     match key.family {
         Family::Cpu => crate::cpu::generate(key, schedule),
-
         Family::GpuDecode => crate::gpu::decode::generate(key, schedule),
-
         Family::GpuPrefill => crate::gpu::prefill::generate(key, schedule),
-
         Family::GpuStep => crate::gpu::step::generate(key, schedule),
     }
 }
@@ -37,7 +31,6 @@ pub fn generate(key: &Key, schedule: &Schedule) -> Result<Generated> {
 fn compile(key: &Key, source: &str) -> Result<Option<Vec<u8>>> {
     match key.family {
         Family::Cpu => crate::llvm::compile_cached(source, key.target.parse()?).map(Some),
-
         _ => match Target::parse(&key.target)? {
             target if target.is_generic() => Ok(None),
             target => compiler::compile(source, &target).map(Some),

@@ -146,7 +146,7 @@ on_cards! {
         let layer = LayerSpec { hidden: 1120, intermediate: 544, ..layers::mixed(["q5_k", "q5_k", "fp8_e5m2"]) };
         let sample = Sample::new(&layer, 3, 1);
         let schedules = [
-            "up_warps=2,down_warps=2,single_up_warps=3,single_down_warps=2,down_tasks=4,stages=3,piece_words=8",
+            "up_warps=2,down_warps=2,single_up_warps=3,single_down_warps=2,stages=3,piece_words=8",
             "up_warps=8,down_warps=1,wide_above=9,single_up_words=32,stages=1,piece_words=32",
         ];
         let run = |text: &str| Rig::scheduled(card, &layer, Precision::Fast, &text.parse::<Schedule>().unwrap()).check(&sample);

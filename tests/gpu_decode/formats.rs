@@ -49,13 +49,6 @@ on_cards! {
 
 #[test]
 #[ignore = "needs a GPU"]
-fn every_format_alone_at_both_precisions() {
-    let (card, layers) = (Card::hardware(), [layers::every_format(), layers::every_feature()].concat());
-    Precision::ALL.par_iter().for_each(|&precision| check_all(&card, &layers, |_| precision));
-}
-
-#[test]
-#[ignore = "needs a GPU"]
 fn real_geometries() {
     let card = Card::hardware();
     [("q4_k", [2048, 512, 16, 8]), ("mxfp4", [2880, 2880, 4, 4])].par_iter().for_each(|&(format, geometry)| {

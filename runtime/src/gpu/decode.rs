@@ -79,8 +79,7 @@ pub struct DecodePlan {
     pub groupings: [Grouping; 2],
     /// The most routes that run in narrow groups.
     pub narrow_routes: usize,
-    pub groups_first: bool,
-    pub spread: bool,
+    pub spread: usize,
     /// Whether x is quantized for each route rather than for each token.
     pub input_per_route: bool,
     /// Of one quantized x.
@@ -168,9 +167,13 @@ impl DecodeKernels {
             unsafe { stream.launch(function, launch, &arguments) }
         };
         if single {
-            let spread =
-                |shape: Shape, copies| if plan.spread { shape.spread(copies, stream.device().info()) } else { shape };
-            launch(&self.single_up, spread(plan.single_up, routes), routes)?;
+            let card = stream.device().info();
+            let spread = |shape: Shape, copies| if plan.spread > 0 { shape.spread(copies, card) } else { shape };
+            let mut up = spread(plan.single_up, routes);
+            if plan.spread == 2 && up.blocks * routes as u32 <= card.multiprocessors {
+                up.shared_bytes = up.shared_bytes.max(card.shared_bytes / 2);
+            }
+            launch(&self.single_up, up, routes)?;
             return Ok(launch(&self.single_down, spread(plan.single_down, 1), 1)?);
         }
 
@@ -181,13 +184,8 @@ impl DecodeKernels {
         // Each expert has at most one group that is not full.
         let experts = work.present.len().min(routes);
         let groups = experts + (routes - experts) / grouping.tokens;
-        for (function, shape) in [(&self.up[wide], grouping.up), (&self.down[wide], grouping.down)] {
-            if plan.groups_first {
-                launch(function, Shape { blocks: groups as u32, ..shape }, shape.blocks as usize)?;
-            } else {
-                launch(function, shape, groups)?;
-            }
-        }
+        launch(&self.up[wide], grouping.up, groups)?;
+        launch(&self.down[wide], grouping.down, groups)?;
         if !work.per_route {
             let blocks = (self.hidden_size as u32).div_ceil(4 * SUM_THREADS);
             launch(&self.sum, Shape { blocks, threads: SUM_THREADS, shared_bytes: 0 }, step.tokens)?;

@@ -31,7 +31,13 @@ pub fn knobs(key: &Key) -> Vec<Knob> {
     let (large, words) = (has_large_shared_memory(key), layer.up.format.codes.words());
     let depth = |stages| if large { stages } else { 1 };
     let down_words = if large && has_small_down(layer) && !layer.down.format.is_float() { 32 } else { 16 };
-    let (piece_words, stages) = if large && words <= 8 { (32, 1) } else { (16, depth(2)) };
+    // Looking codes up takes so long that a warp must have a second piece on its way meanwhile.
+    let looked_up = matches!(layer.up.format.codes, Codes::Table(_));
+    let (piece_words, stages) = match words {
+        ..=8 if large && !looked_up => (32, 1),
+        ..=8 => (16, depth(2)),
+        _ => (16, depth(3)),
+    };
     let single_stages = depth(if words > 8 { 4 } else { 2 });
     vec![
         // By kernel: the most warps in a block, the words of each row in a piece, and a warp's pieces in flight.
@@ -45,18 +51,12 @@ pub fn knobs(key: &Key) -> Vec<Knob> {
         Knob::new("down_warps", 4, [2, 4]),
         Knob::new("piece_words", piece_words, [16, 32]),
         Knob::new("stages", stages, [1, 2, 3]),
-        // Tasks that a block of a batch's down kernel runs in turn.
-        Knob::new("down_tasks", 1, [1, 2, 4]),
         // Wide groups take over when a batch has more than this many columns (routes times planes) for each expert.
         Knob::new("wide_above", 2, [0, 1, 2, 4]),
-        Knob::new("groups_first", 0, [0, 1]),
-        Knob::new("trigger", 1, [0, 1]),
-        Knob::new("dot_shift", 0, [0, 1]),
-        Knob::new("spread", 1, [0, 1]),
-        Knob::new("early", 1, [0, 1]),
-        Knob::new("narrow_warps", 16, [16, 20]),
-        Knob::new("single_down_resident", 12, [12, 16]),
-        Knob::new("load_hint", 2, [0, 1, 2]),
+        // The warps of narrow groups that share a multiprocessor's registers.
+        Knob::new("narrow_warps", if words < 4 { 16 } else { 12 }, [12, 16, 20]),
+        Knob::new("trigger", 0, [0, 1]),
+        Knob::new("spread", 1, [0, 1, 2]),
     ]
 }
 
@@ -98,7 +98,6 @@ struct Context {
     teams: Vec<Teams>,
     groupings: [GroupKernels; 2],
     sum_threads: u32,
-    load_hint: &'static str,
 }
 
 /// The matrices that multiply x, and then the down matrix.
@@ -147,12 +146,11 @@ pub fn generate(key: &Key, schedule: &Schedule) -> Result<Generated> {
     };
     // Decoding early pays where kernels overlap, and takes 16 registers a granule.
     let (small, granules) = (has_small_down(layer), single_down[0].granules);
-    let early =
-        target.sm >= 90 && !layer.down.format.is_float() && (small || granules <= 4) && knob("early", 0, 1) == 1;
+    let early = target.sm >= 90 && !layer.down.format.is_float() && (small || granules <= 4);
     let single_down_wish = Wish {
         copies: WARP_TILES,
         teams: layer.top_k.div_ceil(WARP_TILES),
-        resident_warps: if small { 8 } else { knob("single_down_resident", 1, 32) },
+        resident_warps: if small { 8 } else { 12 },
         early,
         ..wish(&single_down, "single_down_warps", "single_down_stages")
     };
@@ -160,7 +158,8 @@ pub fn generate(key: &Key, schedule: &Schedule) -> Result<Generated> {
         wish(&single_up, "single_up_warps", "single_up_stages").within(shared_bytes, "SingleUp".into()),
         single_down_wish.within(shared_bytes, "SingleDown".into()),
     ];
-    let (up_tasks, down_tasks) = (layer.intermediate.div_ceil(channels(layer)), knob("down_tasks", 1, 64));
+    let (up_tasks, down_tasks) =
+        (layer.intermediate.div_ceil(channels(layer)), record.down.tiles().div_ceil(WARP_TILES));
     let mut grouping = |kernels: &GroupKernels, resident_warps| {
         let tokens = kernels.widths[kernels.widths.len() - 1];
         let [up, down] =
@@ -168,8 +167,7 @@ pub fn generate(key: &Key, schedule: &Schedule) -> Result<Generated> {
                 let wish = Wish { tokens, copies: tokens, resident_warps, ..wish(cuts, warps, "stages") };
                 wish.within(shared_bytes, format!("{}{name}", kernels.team))
             });
-        let down_blocks = record.down.tiles().div_ceil(WARP_TILES * down_tasks);
-        let grouping = Grouping { tokens, up: up.launch(up_tasks), down: down.launch(down_blocks) };
+        let grouping = Grouping { tokens, up: up.launch(up_tasks), down: down.launch(down_tasks) };
         teams.extend([up, down]);
         grouping
     };
@@ -178,8 +176,7 @@ pub fn generate(key: &Key, schedule: &Schedule) -> Result<Generated> {
         single_up: teams[0].launch(up_tasks),
         single_down: teams[1].launch(record.down.tiles()),
         narrow_routes: layer.experts * knob("wide_above", 0, 1 << 16) / planes,
-        groups_first: knob("groups_first", 0, 1) == 1,
-        spread: knob("spread", 0, 1) == 1,
+        spread: knob("spread", 0, 2),
         input_per_route: layer.weight_on_input || layer.up.permuted || layer.gate.iter().any(|gate| gate.permuted),
         input_bytes,
         hidden_bytes: hidden_bytes.max(single_hidden_bytes),
@@ -199,11 +196,7 @@ pub fn generate(key: &Key, schedule: &Schedule) -> Result<Generated> {
         ("MOST_ROUTES", MOST_ROUTES),
         ("MOST_TOP_K", limits::TOP_K),
         ("FAULT_BAD_ID", FAULT_BAD_ID as usize),
-        ("DOWN_TASKS", knob("down_tasks", 1, 64)),
-        ("FEEDS", 4),
         ("TRIGGER", knob("trigger", 0, 2)),
-        ("DOT_SHIFT", knob("dot_shift", 0, 1)),
-        ("GROUPS_FIRST", knob("groups_first", 0, 1)),
     ];
     let flags = [
         ("GATED", layer.gate.is_some()),
@@ -224,7 +217,6 @@ pub fn generate(key: &Key, schedule: &Schedule) -> Result<Generated> {
         groupings,
         teams,
         sum_threads: SUM_THREADS,
-        load_hint: ["", ".L2::128B", ".L2::256B"][knob("load_hint", 0, 2)],
     };
     Ok(Generated::new(render("gpu/decode.cu.tera", &context)?, &plan))
 }
