@@ -35,7 +35,7 @@ pub struct Targets {
 pub fn build(model: &Model, targets: &Targets) -> Result<Bundle> {
     let device = if targets.has_gpu() { Device::open(0).ok() } else { None };
     let keys = targets.keys(&distinct_layers(model), device.as_ref())?;
-    build_all(&keys, &Options::default(), device.as_ref())
+    ftgen_codegen::build_or_keep_source(&keys, tuned_schedules(&Options::default(), device.as_ref())?)
 }
 
 /// Builds the kernels that these options need here, or takes them from the kernel cache, and loads the experts.
@@ -46,20 +46,11 @@ pub fn load(model: &Model, options: &Options) -> Result<Experts> {
 /// [`load`], calling `progress` from the threads that read the weights.
 pub fn load_with_progress(model: &Model, options: &Options, progress: &(dyn Fn(Progress) + Sync)) -> Result<Experts> {
     let setup = Setup::choose(model, options, None)?;
-    let bundle = build_tuned(&setup.keys(), options, setup.device.as_ref())?;
+    let bundle = ftgen_codegen::build_bundle(&setup.keys(), tuned_schedules(options, setup.device.as_ref())?)?;
     Experts::load_for(setup, model, &bundle, progress)
 }
 
-/// For a bundle to keep, which needs no GPU compiler here.
-pub fn build_all(keys: &[Key], options: &Options, device: Option<&Device>) -> Result<Bundle> {
-    ftgen_codegen::build_or_keep_source(keys, tuned_schedules(options, device)?)
-}
-
-/// For kernels to run now.
-pub fn build_tuned(keys: &[Key], options: &Options, device: Option<&Device>) -> Result<Bundle> {
-    ftgen_codegen::build_bundle(keys, tuned_schedules(options, device)?)
-}
-
+/// Each key's schedule in this machine's profile.
 pub fn tuned_schedules(options: &Options, device: Option<&Device>) -> Result<impl Fn(&Key) -> Schedule + Sync + use<>> {
     let hardware = Hardware::new(options, device.map(|device| device.info().name.as_str()))?;
     let (profile, options) = (Profile::load(), options.clone());

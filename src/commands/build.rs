@@ -4,8 +4,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, ensure};
-use ftgen::kernels::distinct_layers;
+use anyhow::{Context, Result, ensure};
+use ftgen::kernels::{distinct_layers, tuned_schedules};
 use ftgen::{Backend, Bundle, Experts, Model, Targets};
 use ftgen_formats::{LayerSpec, RecordLayout};
 use ftgen_runtime::cpu::tier::Tier;
@@ -17,9 +17,11 @@ use ftgen_runtime::store::Records;
 
 use super::arguments::{ModelArguments, RunArguments};
 use super::bench::measure::{cold_bytes, median, micros, sample_for};
+use super::bench::resident::{ResidentLayer, model_experts};
 use super::bench::table::{Table, figure};
 use super::check::{Probe, Variant, sample};
 use super::output::print_json;
+use super::precompile;
 
 /// The experts that the check uses; its reference is slow.
 const CHECKED_EXPERTS: usize = 4;
@@ -71,7 +73,9 @@ pub fn run(arguments: Arguments) -> Result<()> {
     let start = Instant::now();
     let device = if targets.has_gpu() { Device::open(options.device).ok() } else { None };
     let layers = distinct_layers(&model);
-    let built = ftgen::kernels::build_all(&targets.keys(&layers, device.as_ref())?, &options, device.as_ref())?;
+    let (keys, schedule) = (targets.keys(&layers, device.as_ref())?, tuned_schedules(&options, device.as_ref())?);
+    precompile::all(&keys, &schedule);
+    let built = ftgen_codegen::build_or_keep_source(&keys, schedule)?;
     let seconds = start.elapsed().as_secs_f64();
 
     // What is checked has been through the files, but only a bundle that passes reaches the user's folder.
@@ -140,6 +144,9 @@ fn check_layer(
         let step_us = match variant.backend {
             _ if variant.precision != variants[0].precision => None,
             Backend::Cpu if variant.isa == variants[0].isa => Some(time_cpu(&records, count, setup(variant), bundle)?),
+            Backend::Gpu => {
+                time_gpu(&setup(variant), bundle).inspect_err(|why| tracing::debug!("not timed: {why}")).ok()
+            }
             _ => None,
         };
         let gbps = step_us.map(|step_us| (layer.top_k * layer.source_bytes()) as f64 / step_us / 1e3);
@@ -164,6 +171,12 @@ fn time_cpu(models: &Records, count: usize, setup: Setup, bundle: &Bundle) -> Re
         Ok(micros(|| experts.forward(layer, &sample.step(), &mut y))?)
     });
     Ok(median(times?))
+}
+
+/// It fails where the card has no room for a whole layer.
+fn time_gpu(setup: &Setup, bundle: &Bundle) -> Result<f64> {
+    let (device, problem) = (setup.device.as_ref().context("no GPU")?, &setup.problems[0]);
+    ResidentLayer::new(device, &problem.layer, model_experts(&problem.layer)?)?.steps(1)?.time(bundle, problem)
 }
 
 fn print_checks(hardware: &Hardware, checks: &[Check]) {

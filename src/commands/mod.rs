@@ -10,6 +10,7 @@ mod emit;
 mod inspect;
 mod output;
 mod pack;
+mod precompile;
 mod run;
 mod tune;
 mod verify;
@@ -36,7 +37,7 @@ pub enum Command {
     /// Sweep the schedules of a model's kernels, and keep the winners in the profile
     Tune(tune::Arguments),
     #[command(hide = true)]
-    Precompile(tune::precompile::Arguments),
+    Precompile(precompile::Arguments),
     /// Print a shell's completion script
     Completions(completions::Arguments),
 }
@@ -53,7 +54,7 @@ impl Command {
             Self::Doctor(arguments) => doctor::run(arguments),
             Self::Bench(benchmark) => benchmark.run(),
             Self::Tune(arguments) => tune::run(arguments),
-            Self::Precompile(arguments) => tune::precompile::run(arguments),
+            Self::Precompile(arguments) => precompile::run(arguments),
             Self::Completions(arguments) => completions::run(arguments),
         }
     }

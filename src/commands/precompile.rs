@@ -4,6 +4,9 @@ use std::process::{Command, Stdio};
 
 use anyhow::Result;
 use ftgen_codegen::{Key, Schedule};
+use ftgen_runtime::Bundle;
+use ftgen_runtime::gpu::driver::Target;
+use rayon::prelude::*;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -25,4 +28,16 @@ pub fn in_child(key: &Key, schedule: &Schedule) {
     if let Err(error) = child() {
         tracing::debug!("cannot start a compiler process: {error}");
     }
+}
+
+/// [`in_child`] for each of the keys that NVRTC compiles, in parallel.
+pub fn all(keys: &[Key], schedule: impl Fn(&Key) -> Schedule + Sync) {
+    let is_nvidia = |key: &&Key| Target::parse(&key.target).is_ok_and(|target| target.sm > 0);
+    keys.par_iter().with_max_len(1).filter(is_nvidia).for_each(|key| in_child(key, &schedule(key)));
+}
+
+/// [`ftgen_codegen::build_bundle`], after [`all`].
+pub fn bundle(keys: &[Key], schedule: impl Fn(&Key) -> Schedule + Sync) -> Result<Bundle> {
+    all(keys, &schedule);
+    Ok(ftgen_codegen::build_bundle(keys, schedule)?)
 }

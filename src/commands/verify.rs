@@ -4,7 +4,7 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
-use ftgen::kernels::build_tuned;
+use ftgen::kernels::tuned_schedules;
 use ftgen::{Backend, Bundle, Model, Options};
 use ftgen_checkpoint::Layer;
 use ftgen_codegen::Key;
@@ -17,6 +17,7 @@ use super::arguments::{ExecutionArguments, ModelArguments};
 use super::bench::table::Table;
 use super::check::{Probe, Variant};
 use super::output::{count_progress, load_progress, print_json};
+use super::precompile;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -75,7 +76,8 @@ pub fn run(arguments: Arguments) -> Result<()> {
         layers.iter().flat_map(|layer| variants.iter().flat_map(|&v| setup(layer, v).keys())).collect();
     keys.sort_by_cached_key(Key::name);
     keys.dedup();
-    let bundle = given.map_or_else(|| build_tuned(&keys, &options, device.as_ref()), Ok)?;
+    let build = || precompile::bundle(&keys, tuned_schedules(&options, device.as_ref())?);
+    let bundle = given.map_or_else(build, Ok)?;
 
     let (mut checks, progress) = (Vec::new(), count_progress("checking layers", layers.len()));
     for layer in layers {

@@ -125,7 +125,8 @@ pub fn run(arguments: Arguments) -> Result<()> {
             .iter()
             .flat_map(|device| [Family::GpuDecode, Family::GpuStep].map(|family| key(family, device)))
             .collect();
-        let gpu = || ftgen::kernels::build_tuned(&keys, &options, device.as_ref());
+        let gpu =
+            || crate::commands::precompile::bundle(&keys, ftgen::kernels::tuned_schedules(&options, device.as_ref())?);
         let (cpu, gpu) = rayon::join(|| arguments.compile(&problem, &options), gpu);
         Ok((cpu?, gpu?))
     };

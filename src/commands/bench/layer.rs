@@ -83,10 +83,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
         .into_iter()
         .map(|problem| Key { family: Family::GpuDecode, problem, target: target.clone() })
         .collect();
-    let build = |variant: &Schedule| {
-        let set = Schedule(arguments.common.set.0.clone().into_iter().chain(variant.0.clone()).collect());
-        Common { json: false, plot: None, set }.bundle(&keys, &hardware)
-    };
+    let build = |variant| arguments.common.bundle_with(&keys, &hardware, variant);
     let (bundles, models) = rayon::join(
         || variants.par_iter().map(build).collect::<Result<Vec<_>>>(),
         || keys.par_iter().map(|key| model_experts(&key.problem.layer)).collect::<Result<Vec<_>>>(),

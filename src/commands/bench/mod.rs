@@ -25,6 +25,7 @@ use ftgen_runtime::Bundle;
 use ftgen_runtime::profile::{Hardware, Profile};
 
 use super::output::print_json;
+use super::precompile;
 
 #[derive(clap::Subcommand)]
 pub enum Benchmark {
@@ -84,8 +85,9 @@ impl Common {
             ensure!(known.contains(&name.as_str()), "these kernels have no knob {name}, only {}", known.join(", "));
         }
         let profile = Profile::load();
-        let schedule = |key: &Key| Schedule::tuned(&profile, key, hardware).0.into_iter().chain(set.clone()).collect();
-        Ok(ftgen_codegen::build_bundle(keys, |key| Schedule(schedule(key)))?)
+        let schedule =
+            |key: &Key| Schedule(Schedule::tuned(&profile, key, hardware).0.into_iter().chain(set.clone()).collect());
+        precompile::bundle(keys, schedule)
     }
 
     /// Prints the report as JSON or the tables under the hardware's name, and draws the charts if asked to.

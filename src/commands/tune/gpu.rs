@@ -8,9 +8,9 @@ use ftgen_runtime::gpu::driver::{Buffer, Device};
 use ftgen_runtime::gpu::prefill::{MOST_WORKSPACE_BYTES, PrefillKernels};
 use rayon::prelude::*;
 
-use super::precompile;
 use super::sweep::{Rig, Variant};
 use crate::commands::bench::resident::{ResidentLayer, Steps};
+use crate::commands::precompile;
 
 /// Replays of a graph in a turn. A card's times hardly vary.
 const REPLAYS: usize = 3;

@@ -2,7 +2,6 @@
 
 mod cpu;
 mod gpu;
-pub mod precompile;
 mod report;
 mod sweep;
 mod switch;
