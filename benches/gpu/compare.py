@@ -34,7 +34,7 @@ Measurement = tuple[list[str], list[str]]
 
 def measurements(counts: Path | None) -> dict[str, Measurement]:
     geometries = [word for geometry in GEOMETRIES for word in ("--geometry", ",".join(map(str, geometry)))]
-    decode = "decode qwen3.6-35b-a3b --layers 8 --backend gpu,offload,hybrid,cpu --all-hits".split()
+    decode = "decode qwen3.6-35b-a3b --layers 8 --backend gpu,offload,hybrid,cpu --wait stream,spin --all-hits".split()
     return {
         "step.whole": (decode, ["nvfp4"]),
         "step.parts": (["step"], ["nvfp4"]),
@@ -84,11 +84,10 @@ def main() -> None:
     def bench(words: list[str], formats: list[str]) -> str:
         return output_of(arguments.ftgen, "bench", *words, "--format", ",".join(formats), "--json")
 
-    if arguments.compile_only:  # NVRTC compiles one kernel at a time in each process
-        with ThreadPoolExecutor(os.cpu_count()) as pool:
+    if arguments.compile_only:
+        with ThreadPoolExecutor(len(chosen)) as pool:
             for words, formats in chosen.values():
-                for name in formats:
-                    pool.submit(bench, words, [name])
+                pool.submit(bench, words, formats)
         return
 
     results: Results = {}

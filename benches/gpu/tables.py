@@ -31,6 +31,7 @@ def micros(us: float) -> str:
 
 
 def resident(results: Results) -> Cells:
+    """Each side draws its own routes, so the ratio is that of the rates over the distinct experts."""
     yield ["format", "H x I", "target", *(f"batch {batch}: µs, FreeToken's, ratio" for batch in (1, 8, 64))]
     ours = results["layer.peers"]
     for name in dict.fromkeys(row["format"] for row in ours):
@@ -38,9 +39,11 @@ def resident(results: Results) -> Cells:
         for geometry in GEOMETRIES:
             cells = [name, f"{geometry[0]} x {geometry[1]}", f"{target}x"]
             for batch in (1, 8, 64):
-                us = best(ours, "step_us", format=name, hidden=geometry[0], batch=batch)
-                peer = best(results["peers"], case="layer", format=name, shape=geometry, tokens=batch)
-                cells.append(f"{micros(us)}, {micros(peer)}, {judge(peer / us, target)}")
+                own = {"format": name, "hidden": geometry[0], "batch": batch}
+                other = {"case": "layer", "format": name, "shape": geometry, "tokens": batch}
+                lead = best(ours, "gbps", **own) / max(values(results["peers"], "gbps", **other), default=math.nan)
+                times = [best(ours, "step_us", **own), best(results["peers"], "us", **other)]
+                cells.append(", ".join([*map(micros, times), judge(lead, target)]))
             yield cells
 
 
@@ -55,14 +58,16 @@ def other_formats(results: Results) -> Cells:
 def whole_step(results: Results) -> Cells:
     yield ["NVFP4 2048 x 512, batch 1", "µs", "FreeToken's best", "ratio", "target"]
     peers = [row for row in results["peers"] if row["case"] == "step"]
-    for label, backend, hits, mode, target in [
-        ("hybrid, 25% cached", "hybrid", False, "hybrid", 1.4),
-        ("hybrid, all cached", "hybrid", True, "hybrid_all_hits", 1.8),
-        ("offload, 25% cached", "offload", False, "offload", 0),
-        ("offload, all cached", "offload", True, "offload_all_hits", 0),
-        ("cpu", "cpu", False, "cpu_only", 0),
+    for label, backend, variant, mode, target in [
+        ("hybrid, 25% cached", "hybrid", "", "hybrid", 1.4),
+        ("hybrid, 25% cached, spinning", "hybrid", "spin wait", "hybrid", 1.4),
+        ("hybrid, all cached", "hybrid", "all hits", "hybrid_all_hits", 1.8),
+        ("hybrid, all cached, spinning", "hybrid", "spin wait, all hits", "hybrid_all_hits", 1.8),
+        ("offload, 25% cached", "offload", "", "offload", 0),
+        ("offload, all cached", "offload", "all hits", "offload_all_hits", 0),
+        ("cpu", "cpu", "", "cpu_only", 0),
     ]:
-        us = best([row for row in results["step.whole"] if bool(row["variant"]) == hits], "step_us", backend=backend)
+        us = best(results["step.whole"], "step_us", backend=backend, variant=variant)
         peer = best(peers, mode=mode)
         yield [label, micros(us), micros(peer), judge(peer / us, target), f"{target}x" if target else "-"]
 

@@ -183,7 +183,7 @@ pub fn edit_tensors(folder: &Path, edit: impl FnOnce(&mut Tensors)) {
 
 /// The command, cut off from the hub and from the user's caches.
 pub fn ftgen(subcommand: &str, model: impl AsRef<Path>) -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_ftgen"));
+    let mut command = ftgen_testkit::ftgen!();
     command.arg(subcommand).arg(model.as_ref());
     for (name, _) in std::env::vars().filter(|(name, _)| name.starts_with("HF_") || name.starts_with("HUGGINGFACE_")) {
         command.env_remove(name);

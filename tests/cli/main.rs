@@ -36,7 +36,7 @@ impl Scratch {
     }
 
     fn command(&self, line: &str) -> Command {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_ftgen"));
+        let mut command = ftgen_testkit::ftgen!();
         command.args(line.split(' ')).current_dir(&self.0).env("HF_HUB_OFFLINE", "1");
         command.env("FTGEN_CACHE", concat!(env!("CARGO_TARGET_TMPDIR"), "/cli-cache"));
         command

@@ -1,14 +1,12 @@
 //! `ftgen bench prefill`, as a user runs it.
 
-use std::process::Command;
-
 use serde_json::Value;
 
 /// Runs in a folder that holds `counts.txt`, and returns the standard output or error.
 fn bench(counts: &str, flags: &str) -> Result<String, String> {
     let folder = tempfile::tempdir().unwrap();
     std::fs::write(folder.path().join("counts.txt"), counts).unwrap();
-    let mut command = Command::new(env!("CARGO_BIN_EXE_ftgen"));
+    let mut command = ftgen_testkit::ftgen!();
     command.args(["bench", "prefill"]).args(flags.split(' ')).current_dir(&folder).env("FTGEN_CACHE", folder.path());
     let output = command.output().unwrap();
     let text = |bytes| String::from_utf8(bytes).unwrap();

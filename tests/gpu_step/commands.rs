@@ -1,7 +1,7 @@
 //! `ftgen bench cache` and `ftgen bench decode`, as users run them.
 
 use std::path::Path;
-use std::process::{Command, Output};
+use std::process::Output;
 
 use safetensors::Dtype;
 use safetensors::tensor::TensorView;
@@ -14,7 +14,7 @@ fn write_trace(path: &Path, name: &str, shape: &[usize], ids: &[i16]) {
 }
 
 fn bench(arguments: &str, trace: &Path) -> Output {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_ftgen"));
+    let mut command = ftgen_testkit::ftgen!();
     command.env("FTGEN_CACHE", trace.with_file_name("cache")).arg("bench").args(arguments.split(' '));
     command.arg("--json").arg("--trace").arg(trace).output().unwrap()
 }

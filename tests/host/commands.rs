@@ -27,7 +27,7 @@ impl User {
     }
 
     fn command(&self, line: &str) -> Command {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_ftgen"));
+        let mut command = ftgen_testkit::ftgen!();
         command.args(line.split(' ')).current_dir(&self.0).env("FTGEN_CACHE", self.0.path());
         command
     }

@@ -1,7 +1,7 @@
 //! Finding the vendors' compilers, and what users are told when there is none.
 
 use std::path::Path;
-use std::process::{Command, Output};
+use std::process::Output;
 
 use ftgen_runtime::gpu::compiler::{self, Compiler, amd};
 use ftgen_runtime::gpu::driver::{Target, Vendor};
@@ -55,7 +55,7 @@ fn a_card_newer_than_nvrtc_gets_ptx() {
 
 /// Runs ftgen with no environment but these variables.
 fn ftgen(arguments: &str, variables: &[(&str, &Path)]) -> (Output, String) {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_ftgen"));
+    let mut command = ftgen_testkit::ftgen!();
     let output = command.args(arguments.split(' ')).env_clear().envs(variables.iter().copied()).output().unwrap();
     let text = String::from_utf8_lossy(&[&output.stdout[..], &output.stderr].concat()).into_owned();
     (output, text)
