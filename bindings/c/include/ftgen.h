@@ -123,6 +123,16 @@ struct ftgen_error *ftgen_wait(struct ftgen_experts *experts, void *stream);
 // Reports a fault of the GPU steps that have finished: an id out of range, or a worker that missed its deadline.
 struct ftgen_error *ftgen_check(struct ftgen_experts *experts);
 
+// Changes how many experts the GPU cache holds, between steps. Capture graphs again afterwards.
+struct ftgen_error *ftgen_resize_cache(struct ftgen_experts *experts, size_t slots);
+
+// Writes how often the GPU cache has seen each expert routed to, as a file for the option "usage".
+//
+// # Safety
+//
+// The path ends in NUL.
+struct ftgen_error *ftgen_save_usage(struct ftgen_experts *experts, const char *path);
+
 // Gives the backend, tier, threads, cache figures and every fallback as JSON, valid until the next report or
 // ftgen_free.
 struct ftgen_error *ftgen_report(struct ftgen_experts *experts, const char **json);

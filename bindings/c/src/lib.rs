@@ -157,6 +157,23 @@ pub extern "C" fn ftgen_check(experts: Option<&mut Experts>) -> Option<Box<Error
     guard(|| given(experts, "experts")?.inner.check())
 }
 
+/// Changes how many experts the GPU cache holds, between steps. Capture graphs again afterwards.
+#[unsafe(no_mangle)]
+pub extern "C" fn ftgen_resize_cache(experts: Option<&mut Experts>, slots: usize) -> Option<Box<Error>> {
+    guard(|| given(experts, "experts")?.inner.resize_cache(slots))
+}
+
+/// Writes how often the GPU cache has seen each expert routed to, as a file for the option "usage".
+///
+/// # Safety
+///
+/// The path ends in NUL.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ftgen_save_usage(experts: Option<&mut Experts>, path: *const c_char) -> Option<Box<Error>> {
+    // SAFETY: the caller's promise.
+    guard(|| given(experts, "experts")?.inner.save_usage(given(unsafe { text(path) }?, "path")?))
+}
+
 /// Gives the backend, tier, threads, cache figures and every fallback as JSON, valid until the next report or
 /// ftgen_free.
 #[unsafe(no_mangle)]

@@ -1,6 +1,7 @@
 //! `ftgen._native`. It takes addresses, which `ftgen.Experts` has checked against their shapes.
 
 use std::ffi::c_void;
+use std::path::PathBuf;
 use std::sync::Mutex;
 
 use ftgen::{DeviceArray, DeviceStep, embed};
@@ -86,6 +87,10 @@ impl Experts {
 
     fn resize_cache(&self, py: Python, slots: usize) -> PyResult<()> {
         self.with(py, |experts| experts.resize_cache(slots))
+    }
+
+    fn save_usage(&self, py: Python, path: PathBuf) -> PyResult<()> {
+        self.with(py, |experts| experts.save_usage(path))
     }
 }
 

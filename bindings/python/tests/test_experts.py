@@ -138,3 +138,16 @@ def test_a_graph_replays_with_new_routes(tiny, batch, backend):
     torch.cuda.synchronize()
     with pytest.raises(ftgen.Error, match="out of range"):
         experts.check()
+
+
+@pytest.mark.gpu
+def test_recorded_usage_fills_a_resized_cache(tiny, batch, tmp_path):
+    token = [tensor[:1].cuda() for tensor in batch[:3]]
+    recording = ftgen.Experts(tiny, "offload", precision="precise", slots=2)
+    recording.resize_cache(4)
+    y = recording.forward(1, *token)
+    torch.cuda.synchronize()
+    recording.save_usage(tmp_path / "usage.json")
+    serving = ftgen.Experts(tiny, "offload", precision="precise", slots=4, usage=tmp_path / "usage.json")
+    assert torch.equal(serving.forward(1, *token), y)
+    assert serving.report()["gpu"]["total"]["missing"] == 0

@@ -86,6 +86,10 @@ class Experts:
         """Changes how many experts the GPU cache holds. Capture graphs again afterwards."""
         self._native.resize_cache(slots)
 
+    def save_usage(self, path: str | os.PathLike[str]) -> None:
+        """Writes how often the GPU cache has seen each expert routed to, as a file for the option `usage`."""
+        self._native.save_usage(os.fspath(path))
+
     def report(self) -> dict[str, Any]:
         """The backend, tier, threads, pinned bytes, hit rate, split, and every fallback with its reason."""
         return dict(json.loads(self._native.report()))
