@@ -19,6 +19,7 @@ fn each_tier_uses_its_instructions() {
         (Tier::Avx512, "iq2_xxs", &["vpmaddubsw", "vpgatherdd", "zmm"], &["vpdpbusd", "vpermb"]),
         (Tier::Avx512Vnni, "iq2_xxs", &["vpdpbusd", "vpermb", "vpmultishiftqb"], &["vpgatherdd", "tmm"]),
         (Tier::Avx512Vnni, "bf16", &["vdpbf16ps"], &["tmm"]),
+        (Tier::Avx512Vnni, "fp8_block", &["vgf2p8affineqb", "vpermb"], &["vcvtph2ps", "vpermt2b", "vpermi2b"]),
         (Tier::Amx, "q4_k", &["ldtilecfg", "tdpbf16ps", "tdpbsud", "tilerelease", "vpdpbusd"], &[]),
         (Tier::PortableArm, "q4_0", &["fmla"], &["sdot"]),
         (Tier::Neon, "mxfp4", &["\tsdot", "tbl", "prfm"], &["usdot"]),

@@ -1,6 +1,7 @@
 //! Values at the edges: clamps, outliers, the largest sums, and what is no number.
 
 use ftgen_formats::{GRANULE, RecordLayout};
+use ftgen_runtime::reference;
 
 use super::tiers::{kernels, promised, uneven};
 use super::twins::Tiles;
@@ -65,6 +66,33 @@ fn the_largest_products_saturate_no_sum() {
         let wide = forward(&mut executor(&portable, |_| {}), &records, &step);
         assert!(wide.iter().all(|value| value.is_finite()));
         assert_same_bits(&promised(&records, &step, Precision::Fast), &wide, &layer.format_name());
+    });
+}
+
+/// Subnormal codes are too small to show among random weights, so each expert's down matrix has one code alone.
+#[test]
+fn every_fp8_code_has_its_value_on_every_tier() {
+    let cases = [("fp8_e4m3", 0x7f), ("fp8_e5m2", 0x7c)].map(|format| [Tier::best(), Tier::Amx].map(|t| (format, t)));
+    cases.as_flattened().par_iter().for_each(|&((format, first_not_finite), tier)| {
+        let codes: Vec<u8> = (0..=u8::MAX).filter(|code| code & 0x7f < first_not_finite).collect();
+        let layer = LayerSpec::uniform(format, [32, 32, codes.len(), 1]).unwrap();
+        let layout = RecordLayout::new(&layer);
+        let one_code = |expert: usize, record: &mut [u8]| {
+            layout.synthesize(1, record);
+            for tile in 0..layout.down.tiles() {
+                record[layout.down.block_offset(tile, 0)..][..layout.down.block.bytes(1)].fill(codes[expert]);
+            }
+            Ok(())
+        };
+        let (records, mut tiles) = (Records::build(&layer, 0..codes.len(), one_code).unwrap(), Tiles::new());
+        let sample = Sample { ids: (0..codes.len() as i32).collect(), ..Sample::new(&layer, codes.len(), 1) };
+        let kernels = kernels(&key(&layer, Precision::Fast, tier), &mut tiles);
+        let y = forward(&mut executor(&kernels, |_| {}), &records, &sample.step());
+        let expected = reference::forward(&records, &sample.step()).unwrap();
+        for (code, (y, expected)) in codes.iter().zip(y.chunks(layer.hidden).zip(expected.chunks(layer.hidden))) {
+            let close = |(&y, &expected): (&f32, &f64)| (f64::from(y) - expected).abs() <= 1e-3 * expected.abs();
+            assert!(y.iter().zip(expected).all(close), "{format} {code:#x} on {tier}: {y:?}, not {expected:?}");
+        }
     });
 }
 

@@ -91,9 +91,9 @@ fn twin(name: &str, tiles: usize) -> String {
                 %copies = shufflevector <1 x i8> %lane, <1 x i8> poison, <8 x i32> zeroinitializer
                 %terms = and <8 x i8> %rows, %copies\n%ones = call <8 x i8> @llvm.ctpop(<8 x i8> %terms)
                 %odd = trunc <8 x i8> %ones to <8 x i1>\n%reversed = bitcast <8 x i1> %odd to i8
-                %r = call i8 @llvm.bitreverse(i8 %reversed)";
+                %product = call i8 @llvm.bitreverse(i8 %reversed)\n%r = xor i8 %product, %constant";
             let body = lanewise("%bytes", "i8", &["%bytes %x", "%bytes %m"], &body);
-            define("%bytes", "%bytes %x, %bytes %m, i8 %zero", body)
+            define("%bytes", "%bytes %x, %bytes %m, i8 %constant", body)
         }
         "avx2.psign.b" => {
             let body = bytes("x", 1, "sext")

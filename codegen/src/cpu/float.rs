@@ -49,7 +49,11 @@ impl FloatFormat {
             input: Input::f32(),
             most_inputs: settings.most_routes,
             bits: float.bits(),
-            span: if matches!(float, Float::F32 | Float::Bf16) { 1 } else { 2 },
+            span: match float {
+                Float::F32 | Float::Bf16 => 1,
+                Float::E4m3 if settings.isa.has("gfni") => 1,
+                _ => 2,
+            },
             codes_offset: layout.codes_offset,
             is_panel: Self::is_panel(format),
             scales: printer.finish(scales),
@@ -66,7 +70,7 @@ impl FloatFormat {
         format.codes == Codes::Float(Float::Bf16) && format.fields.is_empty()
     }
 
-    /// What the widened weights lack of their values: E4M3 is read as an f16 with the same exponent bits.
+    /// What the widened weights lack of their values: E4M3 keeps its exponent bits, under a bias that is 8 more.
     pub fn gain(float: Float) -> f32 {
         if float == Float::E4m3 { 256.0 } else { 1.0 }
     }
