@@ -259,7 +259,6 @@ constexpr u32 GROUP_WORDS = 16;
 constexpr u32 MOST_ROUTES = 1024;
 constexpr u32 MOST_TOP_K = 256;
 constexpr u32 FAULT_BAD_ID = 1;
-constexpr u32 TRIGGER = 0;
 constexpr bool GATED = true;
 constexpr bool WEIGHT_ON_INPUT = false;
 constexpr bool INPUT_PER_ROUTE = false;
@@ -1260,7 +1259,6 @@ DEVICE void project(const Rows rows, Source source, const u32* grid, Emit emit) 
 
 #pragma unroll 1
     for (u32 round = 0; round < ROUNDS; ++round) {
-        if (!Source::AWAITED && TRIGGER == 1 && round == ROUNDS - 1) launch_dependents();
         BlockSums<M, COLUMNS> sums;
         if (M::BLOCKS % SPLIT == 0 || stream.has(round * M::PIECES)) {
             source.start_block(round * SPLIT + member, own);
@@ -1406,7 +1404,7 @@ KERNEL(SingleUpTeam::THREADS, SingleUpTeam::RESIDENT) void gate_up_single(const 
     __shared__ __align__(16) Channels<1> channels;
     const u32* grid0 = stage_grid<GateUp>();
     wait_for_dependencies();
-    if (TRIGGER == 0) launch_dependents();
+    launch_dependents();
     Octet x;
     x.ask(a, 0, threadIdx.x * 8);
     const u32 task = blockIdx.x, route = blockIdx.y, slot = slot_of(a, route);

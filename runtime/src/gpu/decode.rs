@@ -79,7 +79,6 @@ pub struct DecodePlan {
     pub groupings: [Grouping; 2],
     /// The most routes that run in narrow groups.
     pub narrow_routes: usize,
-    pub spread: usize,
     /// Whether x is quantized for each route rather than for each token.
     pub input_per_route: bool,
     /// Of one quantized x.
@@ -168,13 +167,8 @@ impl DecodeKernels {
         };
         if single {
             let card = stream.device().info();
-            let spread = |shape: Shape, copies| if plan.spread > 0 { shape.spread(copies, card) } else { shape };
-            let mut up = spread(plan.single_up, routes);
-            if plan.spread == 2 && up.blocks * routes as u32 <= card.multiprocessors {
-                up.shared_bytes = up.shared_bytes.max(card.shared_bytes / 2);
-            }
-            launch(&self.single_up, up, routes)?;
-            return Ok(launch(&self.single_down, spread(plan.single_down, 1), 1)?);
+            launch(&self.single_up, plan.single_up.spread(routes, card), routes)?;
+            return Ok(launch(&self.single_down, plan.single_down.spread(1, card), 1)?);
         }
 
         let threads = routes.max(8 * WARP).next_multiple_of(2 * WARP);

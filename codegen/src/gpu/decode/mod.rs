@@ -25,38 +25,47 @@ fn has_large_shared_memory(key: &Key) -> bool {
 }
 
 pub fn knobs(key: &Key) -> Vec<Knob> {
-    let layer = &key.problem.layer;
+    let (layer, large) = (&key.problem.layer, has_large_shared_memory(key));
     let single_up_warps = CARD_WARPS / (layer.intermediate.div_ceil(channels(layer)) * layer.top_k);
     let single_down_warps = CARD_WARPS / (layer.hidden / TILE_ROWS);
-    let (large, words) = (has_large_shared_memory(key), layer.up.format.codes.words());
-    let depth = |stages| if large { stages } else { 1 };
-    let down_words = if large && has_small_down(layer) && !layer.down.format.is_float() { 32 } else { 16 };
-    // Looking codes up takes so long that a warp must have a second piece on its way meanwhile.
-    let looked_up = matches!(layer.up.format.codes, Codes::Table(_));
-    let (piece_words, stages) = match words {
-        ..=8 if large && !looked_up => (32, 1),
-        ..=8 => (16, depth(2)),
-        _ => (16, depth(3)),
+    let (codes, small) = (layer.up.format.codes, large && has_small_down(layer));
+    // (Words of each row in a piece, pieces in flight), by the words of a granule. A small layer has one block to a
+    // multiprocessor, which must ask for much at once.
+    let (single_up_words, single_stages) = match codes.words() {
+        _ if !large => (16, 1),
+        8.. if small => (32, 2),
+        9.. => (16, 4),
+        _ => (16, 2),
     };
-    let single_stages = depth(if words > 8 { 4 } else { 2 });
+    // Looking codes up takes so long that a warp must have a second piece on its way meanwhile.
+    let (piece_words, stages) = match codes.words() {
+        _ if !large => (16, 1),
+        _ if matches!(codes, Codes::Table(_)) => (16, 2),
+        9.. => (16, 3),
+        _ => (32, 1),
+    };
+    // Wide rows read faster in long runs. The narrowest have too little work between a large block's barriers.
+    let warps = match layer.source_bytes() * 8 / (layer.matrices().count() * layer.hidden * layer.intermediate) {
+        ..2 => 2,
+        16.. if large => 8,
+        _ => 4,
+    };
     vec![
         // By kernel: the most warps in a block, the words of each row in a piece, and a warp's pieces in flight.
         Knob::new("single_up_warps", single_up_warps.clamp(2, 16) as i64, [4, 6, 8, 12]),
-        Knob::new("single_up_words", 16, [8, 16, 32]),
+        Knob::new("single_up_words", single_up_words, [8, 16, 32]),
         Knob::new("single_up_stages", single_stages, [1, 2, 3, 4]),
         Knob::new("single_down_warps", single_down_warps.clamp(2, 16) as i64, [4, 8, 12]),
-        Knob::new("single_down_words", down_words, [16, 32]),
+        Knob::new("single_down_words", if small { 32 } else { 16 }, [16, 32]),
         Knob::new("single_down_stages", single_stages, [2, 3, 4]),
-        Knob::new("up_warps", 4, [2, 4, 8]),
-        Knob::new("down_warps", 4, [2, 4]),
+        Knob::new("up_warps", warps, [2, 4, 8]),
+        Knob::new("down_warps", warps, [2, 4, 8]),
         Knob::new("piece_words", piece_words, [16, 32]),
         Knob::new("stages", stages, [1, 2, 3]),
         // Wide groups take over when a batch has more than this many columns (routes times planes) for each expert.
         Knob::new("wide_above", 2, [0, 1, 2, 4]),
         // The warps of narrow groups that share a multiprocessor's registers.
-        Knob::new("narrow_warps", if words < 4 { 16 } else { 12 }, [12, 16, 20]),
-        Knob::new("trigger", 0, [0, 1]),
-        Knob::new("spread", 1, [0, 1, 2]),
+        Knob::new("narrow_warps", if codes.words() < 4 { 16 } else { 12 }, [12, 16, 20]),
     ]
 }
 
@@ -176,7 +185,6 @@ pub fn generate(key: &Key, schedule: &Schedule) -> Result<Generated> {
         single_up: teams[0].launch(up_tasks),
         single_down: teams[1].launch(record.down.tiles()),
         narrow_routes: layer.experts * knob("wide_above", 0, 1 << 16) / planes,
-        spread: knob("spread", 0, 2),
         input_per_route: layer.weight_on_input || layer.up.permuted || layer.gate.iter().any(|gate| gate.permuted),
         input_bytes,
         hidden_bytes: hidden_bytes.max(single_hidden_bytes),
@@ -196,7 +204,6 @@ pub fn generate(key: &Key, schedule: &Schedule) -> Result<Generated> {
         ("MOST_ROUTES", MOST_ROUTES),
         ("MOST_TOP_K", limits::TOP_K),
         ("FAULT_BAD_ID", FAULT_BAD_ID as usize),
-        ("TRIGGER", knob("trigger", 0, 2)),
     ];
     let flags = [
         ("GATED", layer.gate.is_some()),
