@@ -28,25 +28,18 @@ typedef long long i64;
 // KERNEL(most threads[, least blocks on a multiprocessor]) void name(const Arguments arguments)
 #define KERNEL(...) extern "C" __global__ __launch_bounds__(__VA_ARGS__)
 
-// Lanes. shuffle_up and shuffle_down return a lane's own value where the source lies outside the warp.
+// Lanes. shuffle_up returns a lane's own value where the source lies outside the warp.
 template <class T> DEVICE T shuffle(T x, u32 lane) { return __shfl_sync(~0u, x, lane); }
 template <class T> DEVICE T shuffle_xor(T x, u32 mask) { return __shfl_xor_sync(~0u, x, mask); }
 template <class T> DEVICE T shuffle_up(T x, u32 distance) { return __shfl_up_sync(~0u, x, distance); }
-template <class T> DEVICE T shuffle_down(T x, u32 distance) { return __shfl_down_sync(~0u, x, distance); }
 DEVICE u32 ballot(bool vote) { return __ballot_sync(~0u, vote); }
-DEVICE u32 lanes_matching(u32 x) { return __match_any_sync(~0u, x); }
 DEVICE void sync_warp() { __syncwarp(); }
 DEVICE void sync_block() { __syncthreads(); }
 #if HAS_WARP_REDUCTION
 DEVICE u32 warp_sum(u32 x) { return __reduce_add_sync(~0u, x); }
-DEVICE u32 warp_min(u32 x) { return __reduce_min_sync(~0u, x); }
-DEVICE u32 warp_max(u32 x) { return __reduce_max_sync(~0u, x); }
 #endif
 
-// Bits. The counts of zeros need x != 0, and the shift is taken modulo 32.
-DEVICE u32 popcount(u32 x) { return __popc(x); }
-DEVICE u32 trailing_zeros(u32 x) { return __ffs(x) - 1; }
-DEVICE u32 leading_zeros(u32 x) { return __clz(x); }
+// The shift is taken modulo 32.
 DEVICE u32 funnel_right(u32 low, u32 high, u32 shift) { return __funnelshift_r(low, high, shift); }
 
 // Floats round to nearest even. Nothing is contracted: units are compiled with fusion off.
@@ -61,15 +54,11 @@ template <class T, class V> DEVICE T atomic_add(T* p, V x) { return atomicAdd(p,
 template <class T, class V> DEVICE T atomic_min(T* p, V x) { return atomicMin(p, T(x)); }
 template <class T, class V> DEVICE T atomic_max(T* p, V x) { return atomicMax(p, T(x)); }
 template <class T, class V> DEVICE T atomic_or(T* p, V x) { return atomicOr(p, T(x)); }
-template <class T, class V> DEVICE T atomic_exchange(T* p, V x) { return atomicExch(p, T(x)); }
 template <class T, class V> DEVICE T atomic_cas(T* p, V old, V x) { return atomicCAS(p, T(old), T(x)); }
 DEVICE void fence_device() { __threadfence(); }
-DEVICE void fence_system() { __threadfence_system(); }
 
 #ifndef EMULATED  // the tests' shim has a twin of each of these
 // c + the dot product of four bytes; s and u say whether a's and b's are signed.
-DEVICE i32 dot4_ss(u32 a, u32 b, i32 c) { asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b)); return c; }
-DEVICE i32 dot4_su(u32 a, u32 b, i32 c) { asm("dp4a.s32.u32 %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b)); return c; }
 DEVICE i32 dot4_us(u32 a, u32 b, i32 c) { asm("dp4a.u32.s32 %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b)); return c; }
 DEVICE i32 dot4_uu(u32 a, u32 b, i32 c) { asm("dp4a.u32.u32 %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b)); return c; }
 
@@ -106,15 +95,10 @@ DEVICE uint2 load_fresh(const uint2* p) {
 DEVICE uint4 load_fresh(const uint4* p) {
     uint4 v; asm volatile("ld.volatile.global.v4.u32 { %0, %1, %2, %3 }, [%4];" : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(p) : "memory"); return v;
 }
-DEVICE void prefetch_l2(const void* p) { asm volatile("prefetch.global.L2 [%0];" :: "l"(p)); }
 
-// Flags shared with other blocks (device) or with the host (system).
-DEVICE u32 load_acquire_device(const u32* p) { u32 x; asm volatile("ld.acquire.gpu.u32 %0, [%1];" : "=r"(x) : "l"(p) : "memory"); return x; }
-DEVICE void store_release_device(u32* p, u32 x) { asm volatile("st.release.gpu.u32 [%0], %1;" :: "l"(p), "r"(x) : "memory"); }
-DEVICE u32 add_acq_rel_device(u32* p, u32 x) { asm volatile("atom.acq_rel.gpu.add.u32 %0, [%1], %0;" : "+r"(x) : "l"(p) : "memory"); return x; }
+// Flags shared with the host.
 DEVICE u32 load_acquire_system(const u32* p) { u32 x; asm volatile("ld.acquire.sys.u32 %0, [%1];" : "=r"(x) : "l"(p) : "memory"); return x; }
 DEVICE void store_release_system(u32* p, u32 x) { asm volatile("st.release.sys.u32 [%0], %1;" :: "l"(p), "r"(x) : "memory"); }
-DEVICE u32 add_acq_rel_system(u32* p, u32 x) { asm volatile("atom.acq_rel.sys.add.u32 %0, [%1], %0;" : "+r"(x) : "l"(p) : "memory"); return x; }
 
 DEVICE u64 clock_ns() { u64 now; asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now)); return now; }
 DEVICE void backoff() { __nanosleep(20); }
@@ -133,7 +117,6 @@ DEVICE u8* dynamic_shared() { extern __shared__ __align__(1024) u8 launch_shared
 
 DEVICE u32 lane_id() { return threadIdx.x % WARP; }
 DEVICE u32 warp_id() { return threadIdx.x / WARP; }
-DEVICE u32 lanes_below() { return (1u << lane_id()) - 1; }
 
 // AMD's compiler would start a long unrolled loop's loads all at once, and spill them. This keeps later ones after x.
 #if defined(__AMDGCN__)
@@ -172,8 +155,6 @@ template <class Combine> DEVICE u32 warp_reduce(u32 x, Combine combine) {
     return x;
 }
 DEVICE u32 warp_sum(u32 x) { return warp_reduce(x, [](u32 a, u32 b) { return a + b; }); }
-DEVICE u32 warp_min(u32 x) { return warp_reduce(x, [](u32 a, u32 b) { return a < b ? a : b; }); }
-DEVICE u32 warp_max(u32 x) { return warp_reduce(x, [](u32 a, u32 b) { return a > b ? a : b; }); }
 #endif
 // ---- End of the prelude ----
 

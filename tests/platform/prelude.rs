@@ -28,7 +28,6 @@ fn expected(inputs: &[[u32; 4]], thread: usize) -> Vec<(&'static str, u32)> {
     let ([a, b, c, x], lane) = (inputs[thread], thread % 32);
     let (x, y) = (f32::from_bits(x), b as i32 as f32 / 1048576.0);
     let warp: Vec<u32> = inputs[thread - lane..][..32].iter().map(|words| words[0]).collect();
-    let lanes = |test: &dyn Fn(u32) -> bool| (0..32).map(|lane| u32::from(test(warp[lane])) << lane).sum();
     let (signed, unsigned) =
         (|x: u32| x.to_le_bytes().map(|x| x as i8 as i32), |x: u32| x.to_le_bytes().map(i32::from));
     let dot = |a: [i32; 4], b: [i32; 4]| c.wrapping_add_signed((0..4).map(|i| a[i] * b[i]).sum());
@@ -44,18 +43,9 @@ fn expected(inputs: &[[u32; 4]], thread: usize) -> Vec<(&'static str, u32)> {
         ("shuffle", warp[b as usize % 32]),
         ("shuffle_xor", warp[lane ^ 5]),
         ("shuffle_up", lane.checked_sub(3).map_or(a, |lane| warp[lane])),
-        ("shuffle_down", *warp.get(lane + 3).unwrap_or(&a)),
-        ("ballot", lanes(&|other| other % 2 == 1)),
-        ("lanes_matching", lanes(&|other| other % 5 == a % 5)),
+        ("ballot", (0..32).map(|lane| (warp[lane] % 2) << lane).sum()),
         ("warp_sum", warp.iter().fold(0, |sum, &x| x.wrapping_add(sum))),
-        ("warp_min", *warp.iter().min().unwrap()),
-        ("warp_max", *warp.iter().max().unwrap()),
-        ("popcount", a.count_ones()),
-        ("trailing_zeros", (a | 1 << 31).trailing_zeros()),
-        ("leading_zeros", (a | 1).leading_zeros()),
         ("funnel_right", (joined >> (c % 32)) as u32),
-        ("dot4_ss", dot(signed(a), signed(b))),
-        ("dot4_su", dot(signed(a), unsigned(b))),
         ("dot4_us", dot(unsigned(a), signed(b))),
         ("dot4_uu", dot(unsigned(a), unsigned(b))),
         ("byte_permute", permute(c & 0x7777)),
@@ -103,7 +93,7 @@ on_cards! {
 on_cards! {
     fn atomics_lose_nothing(card: &Card) {
         let values: Vec<u32> = (10..266).collect();
-        let results = run(card.device(), "atomics", &values, &[0, u32::MAX, 0, 0, 0, 0, 0, 0]);
-        assert_eq!(results, [values.iter().sum(), 10, 265, 127, 1, 1, 1, 9]);
+        let results = run(card.device(), "atomics", &values, &[0, u32::MAX, 0, 0, 0, 0]);
+        assert_eq!(results, [values.iter().sum(), 10, 265, 127, 1, 9]);
     }
 }

@@ -11,10 +11,8 @@ KERNEL(128) void primitives(const Probe probe) {
     shared[threadIdx.x] = a;
     sync_block();
     const u32 results[] = {
-        shuffle(a, b % WARP), shuffle_xor(a, 5), shuffle_up(a, 3), shuffle_down(a, 3),
-        ballot(a & 1), lanes_matching(a % 5), warp_sum(a), warp_min(a), warp_max(a),
-        popcount(a), trailing_zeros(a | 1u << 31), leading_zeros(a | 1), funnel_right(a, b, c),
-        u32(dot4_ss(a, b, c)), u32(dot4_su(a, b, c)), u32(dot4_us(a, b, c)), u32(dot4_uu(a, b, c)),
+        shuffle(a, b % WARP), shuffle_xor(a, 5), shuffle_up(a, 3), ballot(a & 1), warp_sum(a),
+        funnel_right(a, b, c), u32(dot4_us(a, b, c)), u32(dot4_uu(a, b, c)),
         byte_permute(a, b, c & 0x7777), byte_permute_signs(a, b, c),
         as_bits(half_to_float(a & 0xffffbfff)), as_bits(bf16_to_float(a)), pack_half(x, y), pack_bf16(x, y),
         as_bits(x * y + x), as_bits(fma_rn(x, y, x)), as_bits(x / y), as_bits(round_even(x)), u32(round_to_int(x)),
@@ -30,8 +28,7 @@ KERNEL(128) void atomics(const Probe probe) {
     atomic_min(probe.out + 1, x);
     atomic_max(probe.out + 2, x);
     atomic_or(probe.out + 3, 1u << x % 7);
-    add_acq_rel_device(probe.out + 4, atomic_exchange(probe.out + 5, 1) == 0);
-    add_acq_rel_system(probe.out + 6, atomic_cas(probe.out + 7, 0, 9) == 0);
+    atomic_add(probe.out + 4, atomic_cas(probe.out + 5, 0, 9) == 0);
 }
 
 KERNEL(32) void add_to(const Probe probe) {
@@ -45,6 +42,5 @@ KERNEL(32) void relay(const Probe probe) {
     const u32* awaited = blockIdx.x == 0 ? probe.out + 1 : probe.in;
     const u64 deadline = clock_ns() + 10000000000ull;
     while (!load_acquire_system(awaited) && clock_ns() < deadline) backoff();
-    fence_system();
-    if (threadIdx.x == 0) store_release_system(probe.out + blockIdx.x, load_acquire_device(awaited) + 1);
+    if (threadIdx.x == 0) store_release_system(probe.out + blockIdx.x, load_acquire_system(awaited) + 1);
 }

@@ -59,15 +59,6 @@ impl Link {
         Ok(gbps(bytes, time))
     }
 
-    /// The driver's linear copy to the host.
-    pub fn copy_back_gbps(&self) -> Result<f64> {
-        let host = self.kernels.device.pinned(self.slots.bytes().min(PASS_BYTES / 8))?;
-        let transfer = Transfer::ToHost { to: host.host(), from: self.slots.ptr() };
-        // SAFETY: both ranges exist and outlive the wait.
-        let time = time_chain(&self.stream, 8, |_| Ok(unsafe { self.stream.copy(transfer, host.bytes()) }?))?;
-        Ok(gbps(host.bytes(), time))
-    }
-
     /// (experts a move, moves, bytes of a record)
     fn pass(&self, experts: usize) -> (usize, usize, usize) {
         let record_bytes = self.pinned.records.layout.bytes;

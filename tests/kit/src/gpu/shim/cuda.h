@@ -5,28 +5,16 @@ template <class T> static T __shfl_up_sync(unsigned, T x, unsigned distance) {
     const unsigned lane = threadIdx.x % 32;
     return __shfl_sync(0, x, lane < distance ? lane : lane - distance);
 }
-template <class T> static T __shfl_down_sync(unsigned, T x, unsigned distance) {
-    const unsigned lane = threadIdx.x % 32;
-    return __shfl_sync(0, x, lane + distance > 31 ? lane : lane + distance);
-}
 static inline unsigned __ballot_sync(unsigned, bool vote) { return emulated::ballot(vote); }
-static inline unsigned __match_any_sync(unsigned, unsigned x) { return emulated::lanes_where(x, [=](unsigned y) { return x == y; }); }
-#define REDUCE(name, result) \
-    static inline unsigned __reduce_##name##_sync(unsigned, unsigned x) { \
-        const unsigned* all = warp_exchange(x); \
-        x = all[0]; \
-        for (int i = 1; i < 32; i++) x = result; \
-        return x; \
-    }
-REDUCE(add, x + all[i])
-REDUCE(min, min(x, all[i]))
-REDUCE(max, max(x, all[i]))
+static inline unsigned __reduce_add_sync(unsigned, unsigned x) {
+    const unsigned* all = warp_exchange(x);
+    x = all[0];
+    for (int i = 1; i < 32; i++) x += all[i];
+    return x;
+}
 #define __syncwarp emulated::sync_warp
 #define __syncthreads emulated::sync_block
 
-#define __popc __builtin_popcount
-#define __ffs __builtin_ffs
-#define __clz __builtin_clz
 #define __funnelshift_r(low, high, shift) unsigned(emulated::join(low, high) >> (shift) % 32)
 #define __uint_as_float(bits) __builtin_bit_cast(float, unsigned(bits))
 #define __float_as_uint(x) __builtin_bit_cast(unsigned, float(x))
@@ -38,13 +26,9 @@ ATOMIC(atomicAdd, old + x)
 ATOMIC(atomicMin, min(old, x))
 ATOMIC(atomicMax, max(old, x))
 ATOMIC(atomicOr, old | x)
-ATOMIC(atomicExch, x)
 template <class T> static T atomicCAS(T* p, T old, T x) { return __sync_val_compare_and_swap(p, old, x); }
 #define __threadfence __sync_synchronize
-#define __threadfence_system __sync_synchronize
 
-#define dot4_ss(a, b, c) emulated::dot4(true, a, true, b, c)
-#define dot4_su(a, b, c) emulated::dot4(true, a, false, b, c)
 #define dot4_us(a, b, c) emulated::dot4(false, a, true, b, c)
 #define dot4_uu(a, b, c) emulated::dot4(false, a, false, b, c)
 
@@ -78,14 +62,9 @@ static inline unsigned pack_bf16(float low, float high) { return float_to_bf16(l
 LOADS(unsigned)
 LOADS(uint2)
 LOADS(uint4)
-static inline void prefetch_l2(const void*) {}
 
-#define FLAGS(scope) \
-    static inline unsigned load_acquire_##scope(const unsigned* p) { return __atomic_load_n(p, __ATOMIC_ACQUIRE); } \
-    static inline void store_release_##scope(unsigned* p, unsigned x) { __atomic_store_n(p, x, __ATOMIC_RELEASE); } \
-    static inline unsigned add_acq_rel_##scope(unsigned* p, unsigned x) { return atomicAdd(p, x); }
-FLAGS(device)
-FLAGS(system)
+static inline unsigned load_acquire_system(const unsigned* p) { return __atomic_load_n(p, __ATOMIC_ACQUIRE); }
+static inline void store_release_system(unsigned* p, unsigned x) { __atomic_store_n(p, x, __ATOMIC_RELEASE); }
 
 using emulated::clock_ns;
 static inline void backoff() { emulated::nap(); }

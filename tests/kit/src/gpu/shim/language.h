@@ -27,7 +27,6 @@ VECTORS(float, float)
 
 template <class A, class B> static auto min(A a, B b) -> decltype(a + b) { return a < b ? a : b; }
 template <class A, class B> static auto max(A a, B b) -> decltype(a + b) { return a > b ? a : b; }
-static inline float fabsf(float x) { return __builtin_fabsf(x); }
 static inline float fminf(float a, float b) { return a < b || b != b ? a : b; }
 static inline float fmaxf(float a, float b) { return a > b || b != b ? a : b; }
 
@@ -38,13 +37,12 @@ namespace emulated {
 static inline void sync_warp() { meet(running->warps[threadIdx.x / 32].barrier); }
 static inline void sync_block() { meet(running->barrier); }
 
-template <class T, class Test> static unsigned lanes_where(T mine, Test test) {
-    const Exchanged<T> all = exchange(running->warps, mine);
+static unsigned ballot(bool vote) {
+    const Exchanged<bool> all = exchange(running->warps, vote);
     unsigned lanes = 0;
-    for (int i = 0; i < 32; i++) lanes |= unsigned(test(all.values[i])) << i;
+    for (int i = 0; i < 32; i++) lanes |= unsigned(all.values[i]) << i;
     return lanes & all.present;
 }
-static unsigned ballot(bool vote) { return lanes_where(vote, [](bool other) { return other; }); }
 
 static inline int byte_of(unsigned word, int i, bool is_signed) {
     return is_signed ? (signed char)(word >> 8 * i) : (unsigned char)(word >> 8 * i);
