@@ -34,6 +34,7 @@ pub fn generate(key: &Key, schedule: &Schedule) -> Result<Generated> {
     let mut constants = BTreeMap::from_iter(abi::CONSTANTS.iter().copied());
     constants.extend([
         ("MOST_EXPERTS", plan.most_experts as u32),
+        ("ENSURE_THREADS", plan.ensure_threads),
         ("FETCH_THREADS", plan.fetch_threads),
         ("FETCH_DEPTH", value("fetch_depth", 1, 8)?),
     ]);
