@@ -10,8 +10,10 @@ import multiprocessing
 import resource
 import statistics
 import time
+import warnings
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from typing import Any
 
 import ftgen
@@ -32,6 +34,9 @@ def load(engine: str, arguments: argparse.Namespace) -> Any:
 def measure(engine: str, arguments: argparse.Namespace) -> list[str]:
     model, on_gpu = load(engine, arguments), arguments.device != "cpu"
     torch.manual_seed(0)
+    # Newer releases of transformers rename the cache's keyword, and warn of the old one.
+    warnings.simplefilter("ignore", FutureWarning)
+    transformers.logging.set_verbosity_error()
     tokens = torch.randint(model.config.vocab_size, (1, arguments.prompt + arguments.tokens), device=arguments.device)
 
     def now() -> float:
@@ -44,26 +49,29 @@ def measure(engine: str, arguments: argparse.Namespace) -> list[str]:
         work()
         return now() - start
 
-    def decode() -> list[float]:
-        cache = model(tokens[:, :8]).past_key_values
-        steps = tokens[:, -arguments.tokens :].split(1, 1)
-        spent.clear()
-        return [timed(lambda step=step: model(step, past_key_values=cache)) for step in steps]  # type: ignore[misc]
+    def decode() -> tuple[float, float]:
+        """The median token's seconds: in all, and between the hooks."""
+        cache, whole, hooked = model(tokens[:, :8]).past_key_values, [], []
+        for step in tokens[:, -arguments.tokens :].split(1, 1):
+            spent.clear()
+            whole.append(timed(partial(model, step, past_key_values=cache)))
+            hooked.append(sum(spent))
+        return statistics.median(whole), statistics.median(hooked)
 
     spent: list[float] = []
     with torch.no_grad():
         # batched_mm copies an expert for each route, so a prompt would not fit in memory.
         rounds = 0 if engine == "batched_mm" else 2
         prompts = [timed(lambda: model(tokens[:, : arguments.prompt], logits_to_keep=1)) for _ in range(rounds)]
-        token_seconds = statistics.median(decode())
+        token_seconds, _ = decode()
         for name, module in model.named_modules():
             if name.endswith(".experts"):
                 module.register_forward_pre_hook(lambda *_: spent.append(-now()))
                 module.register_forward_hook(lambda *_: spent.append(now()))
-        decode()
+        _, expert_seconds = decode()
     return [
         f"transformers, {engine}" if engine in OWN else f"ftgen, {engine}",
-        f"{1e3 * sum(spent) / arguments.tokens:.2f}",
+        f"{1e3 * expert_seconds:.2f}",
         f"{1 / token_seconds:.1f}",
         f"{arguments.prompt / min(prompts):.0f}" if prompts else "-",
         f"{resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20:.1f}",
@@ -78,7 +86,7 @@ def main() -> None:
     parser.add_argument("--gguf", help="take ftgen's experts from this file")
     parser.add_argument("--slots", type=int, help="the cache of offload and hybrid")
     parser.add_argument("--prompt", type=int, default=256)
-    parser.add_argument("--tokens", type=int, default=16)
+    parser.add_argument("--tokens", type=int, default=48)
     arguments = parser.parse_args()
     print(
         "| experts | their ms per token | decode, tokens/s | prompt, tokens/s | peak host GiB |\n|---|--:|--:|--:|--:|"

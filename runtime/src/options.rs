@@ -152,6 +152,8 @@ pub struct Options {
     pub cores: Option<Vec<usize>>,
     /// (index, count): take that share of the machine's cores, to keep several processes apart.
     pub rank: Option<(usize, usize)>,
+    /// On the `cpu` backend, run on the threads of the OpenMP runtime that the process has loaded, such as PyTorch's.
+    pub openmp: bool,
     /// A CPU tier by name; by default the best that the processor and the bundle have.
     pub isa: Option<String>,
     /// Whether the CPU reads an expert once for all its tokens. Switch it off only to measure.
@@ -207,6 +209,7 @@ impl Default for Options {
             threads: None,
             cores: None,
             rank: None,
+            openmp: false,
             isa: None,
             dedup: true,
             device: 0,

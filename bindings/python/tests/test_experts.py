@@ -1,5 +1,6 @@
 """`ftgen.Experts` against transformers' own expert module."""
 
+import os
 import subprocess
 import sys
 import threading
@@ -76,9 +77,25 @@ def test_other_threads_run_during_a_step():
     assert turns > 100
 
 
+def test_torch_lends_its_threads(experts, batch, tiny):
+    threads = len(os.listdir("/proc/self/task"))
+    borrowing = ftgen.Experts(tiny, "cpu", precision="precise", openmp=True)
+    assert len(os.listdir("/proc/self/task")) <= threads
+    assert borrowing.report()["threads"] == torch.get_num_threads()
+    assert torch.equal(borrowing.forward(1, *batch[:3]), experts.forward(1, *batch[:3]))
+    with pytest.raises(ftgen.InputError, match="OpenMP"):
+        ftgen.Experts(tiny, "cpu", openmp=True, threads=1)
+
+
+WITHOUT_TORCH = """
+import sys, ftgen
+report = ftgen.Experts(sys.argv[1], "cpu", openmp=True).report()
+assert "torch" not in sys.modules and "no OpenMP runtime" in str(report["fallbacks"])
+"""
+
+
 def test_torch_is_not_needed(tiny):
-    program = "import sys, ftgen; ftgen.Experts(sys.argv[1], 'cpu'); assert 'torch' not in sys.modules"
-    assert subprocess.run([sys.executable, "-c", program, tiny]).returncode == 0
+    assert subprocess.run([sys.executable, "-c", WITHOUT_TORCH, tiny]).returncode == 0
 
 
 RANK = """

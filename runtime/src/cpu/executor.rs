@@ -42,7 +42,8 @@ impl CpuExecutor {
         let (tier, mut notes) = Tier::choose(wanted, |tier| units(tier).next().is_some())?;
         let kernels = units(tier).map(|unit| Kernels::load(unit, options.reproducible)).collect::<Result<Vec<_>>>()?;
         let batch = Batch::new(kernels.iter().map(|kernels| kernels.plan.slot.bytes).fold(1, usize::max))?;
-        let pool = Pool::new(&Placement::from(options))?;
+        let placement = Placement::from(options);
+        let pool = if options.openmp { Pool::borrow_openmp(&placement) } else { Pool::new(&placement) }?;
         notes.extend_from_slice(&pool.seating().notes);
         let (progress, precision, dedup) = (Progress::new(pool.threads()), options.precision, options.dedup);
         Ok(Self { pool, tier, notes, precision, dedup, kernels, batch, progress, expert_reads: 0 })

@@ -5,6 +5,7 @@ mod executor;
 mod features;
 pub mod kernels;
 pub mod object;
+mod openmp;
 pub mod placement;
 pub mod pool;
 mod tasks;

@@ -12,6 +12,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
+use super::openmp::OpenMp;
 pub use super::placement::Placement;
 use super::placement::{Seating, bind};
 use crate::{Error, Result};
@@ -34,6 +35,8 @@ pub struct Pool {
     shared: Arc<Shared>,
     workers: Vec<JoinHandle<()>>,
     seating: Seating,
+    /// Runs the jobs in place of workers.
+    borrowed: Option<OpenMp>,
 }
 
 /// A thread's view of the running job.
@@ -68,7 +71,23 @@ struct Abandoned;
 
 impl Pool {
     pub fn new(placement: &Placement) -> Result<Self> {
-        let seating = placement.resolve()?;
+        Self::start(placement.resolve()?, None)
+    }
+
+    /// A pool of the process's OpenMP threads, or else a new one that says why.
+    pub fn borrow_openmp(placement: &Placement) -> Result<Self> {
+        let Some(openmp) = OpenMp::find() else {
+            let mut seating = placement.resolve()?;
+            seating.notes.push("the CPU kernels have their own threads: no OpenMP runtime is loaded".into());
+            return Self::start(seating, None);
+        };
+        if *placement != Placement::default() {
+            return Err(Error::Input("with openmp, the OpenMP runtime chooses the threads, cores and rank".into()));
+        }
+        Self::start(Placement { threads: Some(openmp.threads()), ..Placement::default() }.resolve()?, Some(openmp))
+    }
+
+    fn start(seating: Seating, borrowed: Option<OpenMp>) -> Result<Self> {
         let nothing: &Job = &|_| {};
         let shared = Arc::new(Shared {
             door: Padded(Door { epoch: AtomicU32::new(0), job: UnsafeCell::new(nothing) }),
@@ -78,8 +97,8 @@ impl Pool {
             panic: Mutex::new(None),
             stopping: AtomicBool::new(false),
         });
-        let mut pool = Self { shared, workers: Vec::new(), seating };
-        for index in 1..pool.threads() {
+        let mut pool = Self { shared, workers: Vec::new(), seating, borrowed };
+        for index in (1..pool.threads()).filter(|_| borrowed.is_none()) {
             let shared = pool.shared.clone();
             let builder = std::thread::Builder::new().name(format!("ftgen-cpu-{index}")).stack_size(STACK_BYTES);
             let worker = builder.spawn(move || shared.serve(index));
@@ -113,26 +132,33 @@ impl Pool {
 
     /// Runs `job` on this thread and on each worker that wakes before it returns here. Allocates nothing.
     pub fn run(&mut self, job: impl Fn(&Worker) + Sync) -> Result<()> {
+        match self.borrowed {
+            Some(openmp) => openmp.run(self.threads(), |index| self.shared.work(index, &job)),
+            None => self.run_on_workers(&job),
+        }
+        if !self.shared.failed.load(Relaxed) {
+            return Ok(());
+        }
+        self.shared.failed.store(false, Relaxed);
+        let message = self.shared.panic.lock().unwrap_or_else(PoisonError::into_inner).take().unwrap_or_default();
+        Err(Error::Worker(format!("a CPU worker panicked: {message}")))
+    }
+
+    fn run_on_workers(&mut self, job: &Job) {
         self.make_room_for_caller();
         let shared = &*self.shared;
         let door = &shared.door.0;
         // SAFETY: the door is closed and `&mut self` excludes other callers. The borrow is erased only until the wait
         // below, which nothing can unwind past.
-        unsafe { *door.job.get() = std::mem::transmute::<*const Job<'_>, *const Job<'static>>(&job) };
+        unsafe { *door.job.get() = std::mem::transmute::<*const Job<'_>, *const Job<'static>>(job) };
         door.epoch.fetch_add(1, SeqCst);
         if shared.sleepers.0.load(SeqCst) > 0 {
             futex(&door.epoch, libc::FUTEX_WAKE, i32::MAX as u32);
         }
-        shared.work(0, &job);
+        shared.work(0, job);
         // We close and then look; a worker raises its flag and then looks. One of the two sees the other.
         door.epoch.fetch_add(1, SeqCst);
         wait_until(|| shared.inside.iter().all(|inside| !inside.0.load(SeqCst)));
-        if !shared.failed.load(Relaxed) {
-            return Ok(());
-        }
-        shared.failed.store(false, Relaxed);
-        let message = shared.panic.lock().unwrap_or_else(PoisonError::into_inner).take().unwrap_or_default();
-        Err(Error::Worker(format!("a CPU worker panicked: {message}")))
     }
 }
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -24,8 +25,9 @@ def on_gpu(array: Any) -> bool:
     return bool(getattr(array, "is_cuda", False))
 
 
-def dtype_name(array: Any) -> str:
-    return str(array.dtype).removeprefix("torch.")
+@functools.cache
+def dtype_name(dtype: Any) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def usable(name: str, array: Any, dtypes: dict[str, int]) -> Any:
@@ -34,14 +36,14 @@ def usable(name: str, array: Any, dtypes: dict[str, int]) -> Any:
     if is_tensor(array):
         if not (array.is_cpu or array.is_cuda):
             raise InputError(f"{name} is on the device {array.device}; use the CPU or a CUDA or ROCm device")
-        if dtype_name(array) not in dtypes:
-            if array.is_floating_point() != floats or dtype_name(array).startswith(("bool", "complex")):
+        if dtype_name(array.dtype) not in dtypes:
+            if array.is_floating_point() != floats or dtype_name(array.dtype).startswith(("bool", "complex")):
                 raise InputError(f"{name} cannot be of type {array.dtype}")
             array = array.float() if floats else array.long()
         array = array.contiguous()
         return array.clone() if name == "x" and array.is_cuda and array.data_ptr() % GPU_ALIGNMENT else array
     array = np.asarray(array)
-    if dtype_name(array) not in dtypes:
+    if dtype_name(array.dtype) not in dtypes:
         if array.dtype.kind not in ("f" if floats else "iu"):
             raise InputError(f"{name} cannot be of type {array.dtype}")
         if array.dtype.kind == "u":
@@ -56,7 +58,7 @@ def empty_like(array: Any) -> Any:
 
 def address(array: Any) -> Address:
     pointer = array.data_ptr() if is_tensor(array) else array.__array_interface__["data"][0]
-    name = dtype_name(array)
+    name = dtype_name(array.dtype)
     return pointer, FLOATS[name] if name in FLOATS else INTEGERS[name]
 
 

@@ -36,6 +36,8 @@ def load(
     place = torch.device(device if device is not None else "cuda" if on_gpu else "cpu")
     if place.type == "cuda":
         options["device"] = torch.cuda.current_device() if place.index is None else place.index
+    elif not {"threads", "cores", "rank"} & set(options):
+        options.setdefault("openmp", True)  # torch's threads would else spin on the cores that ftgen's need
     # The other weights go first, since the GPU's expert cache takes most of the memory that is left.
     model = load_without_experts(os.fspath(path), keywords).to(place)
     if gguf:

@@ -68,7 +68,7 @@ impl GpuExecutor {
     /// The options for a hybrid executor's CPU side. Unless they say otherwise, a core is left to the caller's thread,
     /// which would else take turns with a worker while it waits for the stream.
     pub fn cpu_options(options: &Options) -> Result<Options> {
-        let mut options = options.clone();
+        let mut options = Options { openmp: false, ..options.clone() };
         if options.threads.is_none() && options.cores.is_none() {
             options.threads = Some((Placement::from(&options).resolve()?.threads() - 1).max(1));
         }
