@@ -10,10 +10,16 @@ use crate::{Error, Key, Knob, Result, Schedule};
 pub fn knobs(key: &Key) -> Vec<Knob> {
     let Ok(isa) = key.target.parse().map(Isa::of) else { return Vec::new() };
     let layer = &key.problem.layer;
+    // Narrower tiers spend longer on each line of a narrow format, and then have no use for many in flight.
+    let streams = match layer.up.format.codes.words() {
+        _ if isa.has("avx512f") => 8,
+        ..=4 if isa.has("avx2") => 2,
+        _ => 4,
+    };
     let mut knobs = vec![
         // A thread prefetches the next window of weights in this many streams. The hardware's own prefetcher follows
         // each, and so keeps more lines in flight than it does for one.
-        Knob::new("streams", if isa.has("avx512f") { 8 } else { 4 }, [2, 4, 8]),
+        Knob::new("streams", streams, [2, 4, 8]),
         // 3 prefetches into L1 and 2 into L2. 1 means L2 on x86 too, where it measures best, but L3 on Arm.
         Knob::new("locality", if isa.has("neon") { 2 } else { 1 }, [1, 2, 3]),
         // A thread claims at most this many tasks for each route that an expert has,

@@ -18,6 +18,7 @@ use crate::{Error, Generated, Key, Knob, Result, Schedule, render};
 
 /// Warps that fill a large card once. One token's kernels are fastest when all their blocks run at the same time.
 const CARD_WARPS: usize = 1600;
+const CARD_MULTIPROCESSORS: usize = 132;
 
 /// Data-centre cards have the shared memory for deep rings, and the bandwidth that needs them.
 fn has_large_shared_memory(key: &Key) -> bool {
@@ -26,7 +27,7 @@ fn has_large_shared_memory(key: &Key) -> bool {
 
 pub fn knobs(key: &Key) -> Vec<Knob> {
     let (layer, large) = (&key.problem.layer, has_large_shared_memory(key));
-    let single_up_warps = CARD_WARPS / (layer.intermediate.div_ceil(channels(layer)) * layer.top_k);
+    let up_blocks = layer.intermediate.div_ceil(channels(layer)) * layer.top_k;
     let single_down_warps = CARD_WARPS / (layer.hidden / TILE_ROWS);
     let (codes, small) = (layer.up.format.codes, large && has_small_down(layer));
     // (Words of each row in a piece, pieces in flight), by the words of a granule. A small layer has one block to a
@@ -37,6 +38,9 @@ pub fn knobs(key: &Key) -> Vec<Knob> {
         9.. => (16, 4),
         _ => (16, 2),
     };
+    // Two of these blocks on a multiprocessor must be lean, to leave room for the down kernel's early start.
+    let paired = large && up_blocks.div_ceil(CARD_MULTIPROCESSORS) == 2 && codes.words() <= 4;
+    let single_up_warps = (CARD_WARPS / up_blocks).clamp(2, if paired { 6 } else { 16 });
     // Looking codes up takes so long that a warp must have a second piece on its way meanwhile.
     let (piece_words, stages) = match codes.words() {
         _ if !large => (16, 1),
@@ -52,9 +56,9 @@ pub fn knobs(key: &Key) -> Vec<Knob> {
     };
     vec![
         // By kernel: the most warps in a block, the words of each row in a piece, and a warp's pieces in flight.
-        Knob::new("single_up_warps", single_up_warps.clamp(2, 16) as i64, [4, 6, 8, 12]),
+        Knob::new("single_up_warps", single_up_warps as i64, [4, 6, 8, 12]),
         Knob::new("single_up_words", single_up_words, [8, 16, 32]),
-        Knob::new("single_up_stages", single_stages, [1, 2, 3, 4]),
+        Knob::new("single_up_stages", if paired { 1 } else { single_stages }, [1, 2, 3, 4]),
         Knob::new("single_down_warps", single_down_warps.clamp(2, 16) as i64, [4, 8, 12]),
         Knob::new("single_down_words", if small { 32 } else { 16 }, [16, 32]),
         Knob::new("single_down_stages", single_stages, [2, 3, 4]),
