@@ -19,14 +19,14 @@ pub struct Labelled<Case> {
     case: Case,
 }
 
-impl<Case: Serialize> Labelled<Case> {
+impl<Case> Labelled<Case> {
     /// Refuses the time of a wrong result.
     pub fn new(key: &Key, schedule: &Schedule, error: f64, case: Case) -> Result<Self> {
         let labelled =
             Self { format: key.problem.layer.down.format.name.clone(), schedule: schedule.to_string(), case };
-        tracing::info!("{}", serde_json::to_string(&labelled)?);
         let (label, bound) = (labelled.label(), key.problem.precision.tolerance());
         ensure!(error <= bound, "the relative error of {label} is {error:.1e}; the bound is {bound:.1e}");
+        tracing::info!("measured {label}");
         Ok(labelled)
     }
 

@@ -1,6 +1,6 @@
 //! Synthetic weights and inputs, on the host and on the card.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use ftgen_formats::LayerSpec;
@@ -134,9 +134,13 @@ impl DeviceBatch {
     }
 }
 
-/// The median of what `sample` returns, after a first call that warms up.
+/// The median of what `sample` returns, after a first call that warms up. A call of seconds, as on a few cores, counts
+/// by itself.
 pub fn settled(mut sample: impl FnMut() -> Result<f64>) -> Result<f64> {
-    sample()?;
+    let (start, first) = (Instant::now(), sample()?);
+    if start.elapsed() > Duration::from_secs(2) {
+        return Ok(first);
+    }
     Ok(median(sample_for(Duration::from_millis(30), 5, sample)?))
 }
 
