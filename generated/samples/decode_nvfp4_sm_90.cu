@@ -149,12 +149,11 @@ DEVICE float dot2_bf16(u32 a, u32 b, float c) {
 #endif
 
 #if !HAS_WARP_REDUCTION
-template <class Combine> DEVICE u32 warp_reduce(u32 x, Combine combine) {
+DEVICE u32 warp_sum(u32 x) {
 #pragma unroll
-    for (int distance = WARP / 2; distance > 0; distance /= 2) x = combine(x, shuffle_xor(x, distance));
+    for (int distance = WARP / 2; distance > 0; distance /= 2) x += shuffle_xor(x, distance);
     return x;
 }
-DEVICE u32 warp_sum(u32 x) { return warp_reduce(x, [](u32 a, u32 b) { return a + b; }); }
 #endif
 // ---- End of the prelude ----
 
