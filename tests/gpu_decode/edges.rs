@@ -143,13 +143,15 @@ on_cards! {
 on_cards! {
     [cuda_emulated = "sm_90"]
     fn schedules_do_not_change_bits(card: &Card) {
-        let layer = LayerSpec { hidden: 1120, intermediate: 544, ..layers::mixed(["q5_k", "q5_k", "fp8_e5m2"]) };
-        let sample = Sample::new(&layer, 3, 1);
+        let layer = |up| LayerSpec { hidden: 1120, intermediate: 544, ..layers::mixed([up, up, "fp8_e5m2"]) };
+        let (codebook, integer) = (layer("iq2_xs"), layer("q5_k"));
         let schedules = [
             "up_warps=2,down_warps=2,single_up_warps=3,single_down_warps=2,stages=3,piece_words=8",
             "up_warps=8,down_warps=1,wide_above=9,single_up_words=32,stages=1,piece_words=32",
         ];
-        let run = |text: &str| Rig::scheduled(card, &layer, Precision::Fast, &text.parse::<Schedule>().unwrap()).check(&sample);
-        assert_same_bits(&run(schedules[0]), &run(schedules[1]), "two schedules");
+        for (layer, sample) in [(&codebook, every_width(&codebook)), (&integer, Sample::new(&integer, 3, 1))] {
+            let run = |text: &str| Rig::scheduled(card, layer, Precision::Fast, &text.parse::<Schedule>().unwrap()).check(&sample);
+            assert_same_bits(&run(schedules[0]), &run(schedules[1]), "two schedules");
+        }
     }
 }

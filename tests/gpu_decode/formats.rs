@@ -40,11 +40,18 @@ on_cards! {
 }
 
 on_cards! {
-    [cuda_emulated = "sm_90", cuda_without_tensor_cores = "sm_75"]
+    [cuda_emulated = "sm_90", cuda_without_tensor_cores = "sm_75", hip_wave32 = "gfx1100"]
     fn outliers_stay_precise(card: &Card) {
         let layer = layers::mixed(["iq4_xs", "bf16", "fp8_block"]);
         Rig::new(card, &layer, Precision::Precise).check(&every_width(&layer).with_outliers(&layer));
     }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn every_format_alone_at_both_precisions() {
+    let (card, layers) = (Card::hardware(), [layers::every_format(), layers::every_feature()].concat());
+    Precision::ALL.par_iter().for_each(|&precision| check_all(&card, &layers, |_| precision));
 }
 
 #[test]
