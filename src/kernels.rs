@@ -56,7 +56,7 @@ pub fn tuned_schedules(options: &Options, device: Option<&Device>) -> Result<imp
     let (profile, options) = (Profile::load(), options.clone());
     Ok(move |key: &Key| {
         let threads = profile.tuned_threads(&options, &key.problem, &hardware).unwrap_or(hardware.threads);
-        Schedule::tuned(&profile, key, &Hardware { threads, ..hardware.clone() })
+        Schedule::stored(profile.schedule(key, &Hardware { threads, ..hardware.clone() }), key)
     })
 }
 

@@ -18,8 +18,7 @@ struct Cli {
 }
 
 fn main() -> ExitCode {
-    // SAFETY: no other thread runs yet. Rust ignores SIGPIPE, which would make `ftgen emit | head` panic.
-    unsafe { libc::signal(libc::SIGPIPE, libc::SIG_DFL) };
+    ftgen_core::os::process::die_of_closed_pipes();
     let cli = Cli::parse();
     let level = if cli.verbose { tracing::Level::DEBUG } else { tracing::Level::INFO };
     tracing_subscriber::fmt()

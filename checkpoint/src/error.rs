@@ -37,6 +37,12 @@ impl From<FormatError> for CheckpointError {
     }
 }
 
+impl From<CheckpointError> for ftgen_core::Error {
+    fn from(error: CheckpointError) -> Self {
+        Self::Model(error.to_string())
+    }
+}
+
 impl CheckpointError {
     /// For `map_err`.
     pub(crate) fn io(path: &Path) -> impl Fn(std::io::Error) -> Self {

@@ -76,10 +76,6 @@ impl dyn Data + '_ {
     }
 }
 
-pub(crate) fn folder_of(file: &Path) -> &Path {
-    file.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
-}
-
 pub(crate) struct LocalFolder(pub PathBuf);
 
 impl Folder for LocalFolder {

@@ -10,8 +10,8 @@ use rayon::prelude::*;
 
 use crate::error::{error, require};
 use crate::file::Data;
-use crate::packed::PackedFile;
 use crate::plan::Plan;
+use crate::records::PackedFile;
 use crate::{CheckpointError, MappedLayer, Result};
 
 pub(crate) const MAX_LAYERS: usize = 1024;

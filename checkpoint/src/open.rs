@@ -4,13 +4,16 @@ use std::collections::BTreeSet;
 use std::path::Path;
 use std::sync::Arc;
 
+use ftgen_core::disk::folder_of;
+
 use crate::config::Config;
 use crate::error::{error, require};
-use crate::file::{Data, Folder, LocalFile, LocalFolder, folder_of};
+use crate::file::{Data, Folder, LocalFile, LocalFolder};
 use crate::model::Weights;
-use crate::plan::{Expectation, Outline};
+use crate::plan::Expectation;
 use crate::presets::Preset;
-use crate::{CheckpointError, Layer, Model, ModelOptions, Result, gguf, json, packed, preset_names, safetensors};
+use crate::synthetic::synthetic;
+use crate::{CheckpointError, Model, ModelOptions, Result, gguf, json, packed, preset_names, safetensors};
 
 impl Model {
     /// Opens a folder, a GGUF or packed file, a bare `config.json`, a preset or a hub id. Reads headers alone.
@@ -41,21 +44,6 @@ impl Model {
             None => Ok(self),
         }
     }
-}
-
-/// Layers of these outlines, with synthetic weights in the user's format or else the default.
-pub(crate) fn synthetic(
-    architecture: &str,
-    outlines: impl Iterator<Item = (usize, Outline)>,
-    (default_format, biased): (&str, bool),
-    options: &ModelOptions,
-) -> Result<Model> {
-    let layer = |(number, outline): (usize, Outline)| {
-        let (mut gate, mut up, mut down) = options.matrices(default_format, outline.activation.is_gated())?;
-        gate.iter_mut().chain([&mut up, &mut down]).for_each(|matrix| matrix.bias = biased);
-        Ok(Layer { number, spec: outline.spec((gate, up, down)) })
-    };
-    Model::new(architecture, outlines.map(layer).collect::<Result<_>>()?, Weights::Synthetic { seed: 0 })
 }
 
 fn file_names(folder: &Path, extension: &str) -> Result<Vec<String>> {

@@ -12,6 +12,7 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::Arc;
 
+use ftgen_core::os::pending::PendingFile;
 use ftgen_formats::RecordLayout;
 use memmap2::Mmap;
 use rayon::prelude::*;
@@ -21,7 +22,7 @@ use sha2::{Digest, Sha256};
 use crate::error::{error, require};
 use crate::file::{Data, LocalFile};
 use crate::model::{Weights, check_layers};
-use crate::pending::PendingFile;
+use crate::records::{MappedLayer, PackedFile};
 use crate::{CheckpointError, Layer, Model, ModelOptions, Result};
 
 pub(crate) const MAGIC: &[u8] = b"FTGENPAK";
@@ -36,27 +37,6 @@ struct Header {
     architecture: String,
     synthetic: bool,
     layers: Vec<Layer>,
-}
-
-/// A layer's records, one after another from a page boundary, in a read-only mapping that processes share.
-#[derive(Clone, Debug)]
-pub struct MappedLayer {
-    file: Arc<Mmap>,
-    range: Range<usize>,
-}
-
-impl std::ops::Deref for MappedLayer {
-    type Target = [u8];
-
-    fn deref(&self) -> &[u8] {
-        &self.file[self.range.clone()]
-    }
-}
-
-pub(crate) struct PackedFile {
-    file: LocalFile,
-    pub synthetic: bool,
-    layers: Vec<MappedLayer>,
 }
 
 fn layer_ranges(header_bytes: usize, layers: &[Layer]) -> Vec<Range<usize>> {
@@ -103,26 +83,8 @@ pub(crate) fn open(path: &Path, options: &ModelOptions) -> Result<Model> {
     // SAFETY: ftgen replaces a packed file by renaming, never in place. As with any mapped model, nothing else may
     // change it while it is in use.
     let mapping = Arc::new(unsafe { Mmap::map(&file.file) }.map_err(CheckpointError::io(path))?);
-    let mapped = ranges.into_iter().map(|range| MappedLayer { file: mapping.clone(), range }).collect();
+    let mapped = ranges.into_iter().map(|range| MappedLayer { memory: mapping.clone(), range }).collect();
     Model::new(&architecture, layers, Weights::Packed(PackedFile { file, synthetic, layers: mapped }))
-}
-
-impl PackedFile {
-    pub fn layer(&self, index: usize, layout: &RecordLayout) -> Result<MappedLayer> {
-        self.layers[index].chunks(layout.bytes).try_for_each(|record| check_record(layout, record))?;
-        Ok(self.layers[index].clone())
-    }
-
-    /// Reads past the mapping, whose pages would stay resident beside the copy.
-    pub fn copy_record(&self, index: usize, layout: &RecordLayout, expert: usize, record: &mut [u8]) -> Result<()> {
-        self.file.read_into((self.layers[index].range.start + expert * layout.bytes) as u64, record)?;
-        check_record(layout, record)
-    }
-}
-
-fn check_record(layout: &RecordLayout, record: &[u8]) -> Result<()> {
-    require!(layout.has_valid_orders(record), Malformed, "a column order is damaged; pack the model again");
-    Ok(())
 }
 
 impl Model {

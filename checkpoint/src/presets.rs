@@ -2,6 +2,7 @@
 
 use crate::family::Family;
 use crate::plan::{Expectation, Outline};
+use crate::synthetic::synthetic;
 use crate::{Model, ModelOptions, Result};
 
 pub(crate) struct Preset {
@@ -93,6 +94,6 @@ impl Preset {
             Pattern(pattern) => pattern.match_indices('E').map(|(number, _)| number).collect(),
         };
         let outlines = numbers.into_iter().map(|number| (number, outline));
-        crate::open::synthetic(self.architecture, outlines, (self.format, family.biased), options)
+        synthetic(self.architecture, outlines, (self.format, family.biased), options)
     }
 }

@@ -2,8 +2,8 @@
 
 use std::process::Command;
 
-use ftgen_runtime::gpu::compiler;
-use ftgen_runtime::gpu::driver::{Target, Vendor};
+use ftgen_core::compiler;
+use ftgen_core::target::{Target, Vendor};
 
 use crate::{Error, Family, Key, Result};
 

@@ -1,8 +1,8 @@
 //! From keys to compiled units.
 
-use ftgen_runtime::Bundle;
-use ftgen_runtime::gpu::compiler;
-use ftgen_runtime::gpu::driver::Target;
+use ftgen_core::Bundle;
+use ftgen_core::compiler;
+use ftgen_core::target::Target;
 use rayon::prelude::*;
 
 use crate::{Error, Family, Generated, Key, Knob, Result, Schedule, Unit};

@@ -13,7 +13,7 @@ mod schedule;
 
 pub use assembly::assembly;
 pub use build::{build_bundle, build_or_keep_source, build_unit, generate, knobs};
-pub use ftgen_runtime::bundle::{Family, Key, Problem, Unit};
-pub use ftgen_runtime::{Error, Result};
+pub use ftgen_core::bundle::{Family, Key, Problem, Unit};
+pub use ftgen_core::{Error, Result};
 pub use render::{Generated, render};
 pub use schedule::{Knob, Schedule};

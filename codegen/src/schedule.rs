@@ -1,8 +1,8 @@
 //! The choices that change a kernel's speed but not its result.
 
 use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
 
-use ftgen_runtime::profile::{Hardware, Profile};
 use serde::{Deserialize, Serialize};
 
 use crate::{Error, Key, Result};
@@ -28,9 +28,9 @@ impl Knob {
 pub struct Schedule(pub BTreeMap<String, i64>);
 
 impl Schedule {
-    /// What `ftgen tune` found. A profile outlives ftgen's versions, so a setting that is no candidate now is dropped.
-    pub fn tuned(profile: &Profile, key: &Key, hardware: &Hardware) -> Self {
-        let (mut settings, knobs) = (profile.schedule(key, hardware), crate::knobs(key));
+    /// Settings that `ftgen tune` stored. A profile outlives ftgen's versions, so one that is no candidate now is dropped.
+    pub fn stored(mut settings: BTreeMap<String, i64>, key: &Key) -> Self {
+        let knobs = crate::knobs(key);
         settings.retain(|name, value| knobs.iter().any(|knob| knob.name == name && knob.candidates.contains(value)));
         Self(settings)
     }
@@ -44,6 +44,40 @@ impl Schedule {
     pub fn with(mut self, name: &str, value: i64) -> Self {
         self.0.insert(name.to_owned(), value);
         self
+    }
+}
+
+/// The one way in which a family reads its schedule: a value that it cannot use is an error.
+pub(crate) struct Choices<'a> {
+    knobs: Vec<Knob>,
+    schedule: &'a Schedule,
+}
+
+impl<'a> Choices<'a> {
+    pub fn new(knobs: Vec<Knob>, schedule: &'a Schedule) -> Self {
+        Self { knobs, schedule }
+    }
+
+    /// A value that passes a test, which `demand` puts in words.
+    pub fn checked(&self, name: &str, demand: impl std::fmt::Display, test: impl Fn(i64) -> bool) -> Result<i64> {
+        match self.schedule.value(&self.knobs, name) {
+            value if test(value) => Ok(value),
+            value => Err(Error::Input(format!("the knob {name} is {value}; it must be {demand}"))),
+        }
+    }
+
+    /// A value in a range; the range's start for a knob that this unit lacks.
+    pub fn within(&self, name: &str, range: RangeInclusive<usize>) -> Result<usize> {
+        if self.knobs.iter().all(|knob| knob.name != name) {
+            return Ok(*range.start());
+        }
+        let is_within = |value| usize::try_from(value).is_ok_and(|value| range.contains(&value));
+        Ok(self.checked(name, format_args!("{} to {}", range.start(), range.end()), is_within)? as usize)
+    }
+
+    pub fn power_of_two(&self, name: &str, range: RangeInclusive<u32>) -> Result<u32> {
+        let fits = |value| u32::try_from(value).is_ok_and(|value| value.is_power_of_two() && range.contains(&value));
+        Ok(self.checked(name, format_args!("a power of two from {} to {}", range.start(), range.end()), fits)? as u32)
     }
 }
 

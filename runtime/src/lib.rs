@@ -3,23 +3,14 @@
 //! This crate needs no LLVM: it loads a [`Bundle`] that `ftgen build` wrote. The modules hidden from these pages serve
 //! the generator and the tests, and may change in any release.
 
-#[doc(hidden)]
-pub mod abi;
-#[doc(hidden)]
-pub mod bundle;
 pub mod cache;
 #[doc(hidden)]
 pub mod cpu;
-#[doc(hidden)]
-pub mod disk;
-mod error;
 mod experts;
 #[doc(hidden)]
 pub mod gpu;
 #[doc(hidden)]
 pub mod load;
-#[doc(hidden)]
-pub mod memory;
 mod model;
 mod options;
 #[doc(hidden)]
@@ -34,14 +25,15 @@ pub mod step;
 #[doc(hidden)]
 pub mod store;
 
-pub use bundle::Bundle;
-pub use error::{Error, Result};
 pub use experts::Experts;
 pub use ftgen_checkpoint::{MemoryTensor, ModelOptions};
+pub use ftgen_core::{Bundle, Error, Precision, Result};
+#[doc(hidden)]
+pub use ftgen_core::{abi, bundle, disk, kernel_struct, os::memory};
 pub use gpu::GpuReport;
 pub use gpu::step::abi::Stats as CacheStats;
 pub use load::Progress;
 pub use model::{Layer, Model};
-pub use options::{Backend, Options, Policy, Pools, Precision, Wait};
+pub use options::{Backend, Options, Policy, Pools, Wait};
 pub use report::Report;
 pub use step::{DeviceArray, DeviceStep, Dtype, HostStep};

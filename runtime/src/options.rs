@@ -3,49 +3,8 @@
 use std::ops::Range;
 use std::path::PathBuf;
 
+use ftgen_core::{Precision, named_enum};
 use serde::{Deserialize, Serialize};
-
-/// Defines an enum whose variants users name in flags, JSON and other languages.
-macro_rules! named_enum {
-    ($(#[$meta:meta])* $name:ident, $what:literal { $($(#[$variant_meta:meta])* $variant:ident = $text:literal),* $(,)? }) => {
-        $(#[$meta])*
-        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
-        #[non_exhaustive]
-        pub enum $name {
-            $($(#[$variant_meta])* #[serde(rename = $text)] $variant),*
-        }
-
-        impl $name {
-            /// Every variant.
-            pub const ALL: &[Self] = &[$(Self::$variant),*];
-
-            /// The name that flags and JSON use.
-            pub const fn name(self) -> &'static str {
-                match self {
-                    $(Self::$variant => $text),*
-                }
-            }
-        }
-
-        impl std::fmt::Display for $name {
-            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-                f.pad(self.name())
-            }
-        }
-
-        impl std::str::FromStr for $name {
-            type Err = $crate::Error;
-
-            fn from_str(text: &str) -> $crate::Result<Self> {
-                let found = Self::ALL.iter().find(|variant| variant.name().eq_ignore_ascii_case(text));
-                let known = [$($text),*].join(", ");
-                found.copied().ok_or_else(|| $crate::Error::Input(format!("unknown {} {text:?}; use one of {known}", $what)))
-            }
-        }
-    };
-}
-#[allow(unused_imports)]
-pub(crate) use named_enum;
 
 named_enum! {
     /// Where experts are kept and computed.
@@ -61,17 +20,6 @@ named_enum! {
         Offload = "offload",
         /// A GPU cache; some misses are fetched while the CPU computes the others.
         Hybrid = "hybrid",
-    }
-}
-
-named_enum! {
-    /// The bound on the relative L2 error against f64 arithmetic on the exactly dequantized weights.
-    Precision, "precision" {
-        /// At most 2.5e-2.
-        #[default]
-        Fast = "fast",
-        /// At most 6e-3.
-        Precise = "precise",
     }
 }
 
@@ -107,25 +55,6 @@ named_enum! {
         Spin = "spin",
         /// The caller's thread blocks, so steps cannot be captured.
         Host = "host",
-    }
-}
-
-impl Precision {
-    /// The bound, for a whole batch and for its median token.
-    pub const fn tolerance(self) -> f64 {
-        match self {
-            Self::Fast => 2.5e-2,
-            Self::Precise => 6e-3,
-        }
-    }
-
-    /// The int8 planes that hold an activation.
-    #[doc(hidden)]
-    pub const fn planes(self) -> usize {
-        match self {
-            Self::Fast => 1,
-            Self::Precise => 2,
-        }
     }
 }
 

@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 use std::ops::Range;
 
+pub use ftgen_core::abi::FAULT_BAD_ID;
 use ftgen_formats::{LayerSpec, limits};
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
@@ -195,5 +196,3 @@ pub struct ExpertWork {
     /// `y` is then f32 `[tokens * top_k, hidden]`: each route's weighted row, untouched where skipped.
     pub per_route: bool,
 }
-
-pub const FAULT_BAD_ID: u32 = 1;

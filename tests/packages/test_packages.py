@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
-CRATES = ["ftgen", *(f"ftgen-{name}" for name in ("checkpoint", "codegen", "formats", "runtime", "templates"))]
+CRATES = ["ftgen", *(f"ftgen-{name}" for name in ("checkpoint", "codegen", "core", "formats", "runtime", "templates"))]
 CONFIG = dict(model_type="mixtral", hidden_size=128, intermediate_size=64, num_hidden_layers=1, hidden_act="silu")
 CONFIG |= dict(num_local_experts=4, num_experts_per_tok=2)
 WITHOUT_LLVM = {"FTGEN_LLVM": "absent"}

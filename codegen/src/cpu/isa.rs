@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use ftgen_runtime::cpu::tier::Tier;
+use ftgen_core::tier::Tier;
 use serde::Serialize;
 
 /// What the prelude's `@multiply` does with four bytes of weights and four of inputs in each lane.

@@ -4,8 +4,8 @@ use ftgen_formats::Codes;
 
 use super::codebook::Search;
 use super::isa::{Dot, Isa};
-use super::path::Way;
-use crate::{Error, Key, Knob, Result, Schedule};
+use super::path::Method;
+use crate::{Key, Knob};
 
 pub fn knobs(key: &Key) -> Vec<Knob> {
     let Ok(isa) = key.target.parse().map(Isa::of) else { return Vec::new() };
@@ -33,34 +33,11 @@ pub fn knobs(key: &Key) -> Vec<Knob> {
         knobs.push(Search::knob(&isa));
     }
     // Each path has the most routes of one pass over an expert, and those from which it takes over.
-    for way in Way::all(&key.problem, &isa) {
-        let (most, fewest) = way.knob_names();
-        let (usual_most, usual_fewest) = way.usual_routes(layer);
+    for method in Method::all(&key.problem, &isa) {
+        let (most, fewest) = method.knob_names();
+        let (usual_most, usual_fewest) = method.usual_routes(layer);
         knobs.push(Knob::new(most, usual_most, [usual_most / 2, usual_most, 2 * usual_most]));
         knobs.extend(fewest.map(|name| Knob::new(name, usual_fewest, [6, 12, 24, 48])));
     }
     knobs
-}
-
-/// A schedule's values, checked as they are read.
-pub struct Choices<'a> {
-    knobs: Vec<Knob>,
-    schedule: &'a Schedule,
-}
-
-impl<'a> Choices<'a> {
-    pub fn new(key: &Key, schedule: &'a Schedule) -> Self {
-        Self { knobs: knobs(key), schedule }
-    }
-
-    /// `least` for a knob that this unit lacks.
-    pub fn get(&self, name: &str, least: usize, most: usize) -> Result<usize> {
-        if !self.knobs.iter().any(|knob| knob.name == name) {
-            return Ok(least);
-        }
-        match self.schedule.value(&self.knobs, name) {
-            value if (least as i64..=most as i64).contains(&value) => Ok(value as usize),
-            value => Err(Error::Input(format!("the knob {name} is {value}; it must be {least} to {most}"))),
-        }
-    }
 }

@@ -12,9 +12,9 @@ mod permute;
 mod print;
 mod walk;
 
+use ftgen_core::abi::KernelStruct;
+use ftgen_core::abi::cpu::{CombineArgs, ExpertArgs, Plan, Quantized, Route};
 use ftgen_formats::{Codes, Format, LINE_BYTES, MatrixLayout, Projection, RecordLayout};
-use ftgen_runtime::abi::KernelStruct;
-use ftgen_runtime::cpu::kernels::{CombineArgs, ExpertArgs, Plan, Quantized, Route};
 use serde_json::json;
 
 use self::codebook::Search;
@@ -23,11 +23,11 @@ use self::gemm::Gemm;
 use self::input::Input;
 use self::integer::IntegerFormat;
 use self::isa::Isa;
-use self::knobs::Choices;
 pub use self::knobs::knobs;
-use self::path::{Path, Way};
+use self::path::{Method, Path};
 use self::print::{Printer, Type};
 use crate::graph::activation;
+use crate::schedule::Choices;
 use crate::{Generated, Key, Result, Schedule, render};
 
 /// What a unit's functions have in common.
@@ -68,20 +68,20 @@ impl Formats {
 }
 
 pub fn generate(key: &Key, schedule: &Schedule) -> Result<Generated> {
-    let (layer, choices, isa) = (&key.problem.layer, Choices::new(key, schedule), Isa::of(key.target.parse()?));
-    let knob = |name, least, most| choices.get(name, least, most);
-    let ways = Way::all(&key.problem, &isa);
+    let (layer, choices, isa) = (&key.problem.layer, Choices::new(knobs(key), schedule), Isa::of(key.target.parse()?));
+    let methods = Method::all(&key.problem, &isa);
     let settings = Settings {
-        search: Search::ALL[knob("codebook", 0, Search::best(&isa) as usize)?],
+        search: Search::ALL[choices.within("codebook", 0..=Search::best(&isa) as usize)?],
         isa,
         planes: key.problem.precision.planes(),
-        streams: 1 << knob("streams", 1, 8)?.ilog2(),
-        most_routes: Way::Vector.most_routes(&choices)?,
+        streams: 1 << choices.within("streams", 1..=8)?.ilog2(),
+        most_routes: Method::Vector.most_routes(&choices)?,
     };
     let (layout, mut formats) = (RecordLayout::new(layer), Formats::default());
-    let path =
-        |&way| Path::new(way, layer, &choices, |projection, matrix| formats.find_or_add(projection, matrix, &settings));
-    let paths = ways.iter().map(path).collect::<Result<Vec<_>>>()?;
+    let path = |&method| {
+        Path::new(method, layer, &choices, |projection, matrix| formats.find_or_add(projection, matrix, &settings))
+    };
+    let paths = methods.iter().map(path).collect::<Result<Vec<_>>>()?;
     let mut inputs = Vec::new();
     for input in paths.iter().flat_map(Path::inputs) {
         if !inputs.contains(&input) {
@@ -94,8 +94,8 @@ pub fn generate(key: &Key, schedule: &Schedule) -> Result<Generated> {
     let plan = Plan {
         paths: paths.iter().map(|path| path.plan.clone()).collect(),
         down_tiles: 2 * ((window_bytes + layout.down.tile_stride) / (2 * layout.down.tile_stride)).max(1),
-        claim: knob("claim", 1, 64)?,
-        portions: knob("portions", 1, 64)?,
+        claim: choices.within("claim", 1..=64)?,
+        portions: choices.within("portions", 1..=64)?,
         slot: path::slot(&paths, layer),
     };
     let (graph, result) = activation(layer.activation);
@@ -120,14 +120,14 @@ pub fn generate(key: &Key, schedule: &Schedule) -> Result<Generated> {
         "floats": formats.floats,
         "inputs": inputs,
         "paths": paths,
-        "tiles": ways.contains(&Way::Tiles),
-        "gemm": ways.contains(&Way::Gemm).then(|| Gemm::new(&settings.isa, settings.streams)),
+        "tiles": methods.contains(&Method::Tiles),
+        "gemm": methods.contains(&Method::Gemm).then(|| Gemm::new(&settings.isa, settings.streams)),
         "down_tiles": plan.down_tiles,
         "window_bytes": window_bytes,
         "first_lines": (window_bytes / settings.streams).div_ceil(LINE_BYTES),
         "streams": settings.streams,
-        "interleave": knob("interleave", 1, 8)?,
-        "locality": knob("locality", 0, 3)?,
+        "interleave": choices.within("interleave", 1..=8)?,
+        "locality": choices.within("locality", 0..=3)?,
     });
     Ok(Generated::new(render("cpu/unit.ll.tera", &context)?, &plan))
 }

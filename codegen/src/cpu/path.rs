@@ -1,21 +1,21 @@
 //! A path is one way through an expert: a function and a form of input for each matrix.
 
+use ftgen_core::Precision;
+use ftgen_core::abi::cpu::{PathPlan, ROUTE_PADDING, Slot};
 use ftgen_formats::{Codes, Factor, Format, GRANULE, LINE_BYTES, LayerSpec, MatrixLayout, Projection, RecordLayout};
-use ftgen_runtime::Precision;
-use ftgen_runtime::cpu::kernels::{PathPlan, ROUTE_PADDING, Slot};
 use serde::Serialize;
 
 use super::float::FloatFormat;
 use super::input::Input;
 use super::isa::Isa;
-use super::knobs::Choices;
 use super::print::splat;
 use crate::graph::Decoder;
+use crate::schedule::Choices;
 use crate::{Problem, Result};
 
 /// A later one is preferred, where an expert has enough routes for it.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Way {
+pub enum Method {
     Vector,
     /// The vector path's arithmetic, with AMX's int8 tiles for the dot products.
     Tiles,
@@ -23,9 +23,9 @@ pub enum Way {
     Gemm,
 }
 
-impl Way {
+impl Method {
     pub fn all(problem: &Problem, isa: &Isa) -> Vec<Self> {
-        [Self::Vector, Self::Tiles, Self::Gemm].into_iter().filter(|way| way.suits(problem, isa)).collect()
+        [Self::Vector, Self::Tiles, Self::Gemm].into_iter().filter(|method| method.suits(problem, isa)).collect()
     }
 
     fn suits(self, Problem { layer, precision }: &Problem, isa: &Isa) -> bool {
@@ -48,7 +48,7 @@ impl Way {
         ["vector", "tiles", "gemm"][self as usize]
     }
 
-    /// For the most routes of a pass, and for the fewest that take this way.
+    /// For the most routes of a pass, and for the fewest that take this method.
     pub const fn knob_names(self) -> (&'static str, Option<&'static str>) {
         [("token_tile", None), ("tiles_tile", Some("tiles_from")), ("gemm_tile", Some("gemm_from"))][self as usize]
     }
@@ -64,7 +64,8 @@ impl Way {
 
     pub fn most_routes(self, choices: &Choices) -> Result<usize> {
         // Their totals lie on the stack.
-        choices.get(self.knob_names().0, 1, if self == Self::Gemm { 256 } else { 128 })
+        let most = if self == Self::Gemm { 256 } else { 128 };
+        choices.within(self.knob_names().0, 1..=most)
     }
 }
 
@@ -113,16 +114,16 @@ struct RowValues {
 impl Matrix {
     /// `symbol` and `input` are the vector path's.
     fn new(
-        way: Way,
+        method: Method,
         projection: Projection,
         layout: &MatrixLayout,
         (symbol, input): (String, Input),
         routes: usize,
     ) -> Self {
-        let (function, input, routes) = match way {
-            Way::Vector => (symbol, input, routes),
-            Way::Tiles => (symbol + ".tiles", input, routes),
-            Way::Gemm => (symbol, Input::bf16(), routes.next_multiple_of(ROUTE_PADDING)),
+        let (function, input, routes) = match method {
+            Method::Vector => (symbol, input, routes),
+            Method::Tiles => (symbol + ".tiles", input, routes),
+            Method::Gemm => (symbol, Input::bf16(), routes.next_multiple_of(ROUTE_PADDING)),
         };
         let format = &layout.spec.format;
         let gain = if let Codes::Float(float) = format.codes { FloatFormat::gain(float) } else { 1.0 };
@@ -152,22 +153,23 @@ impl Matrix {
 impl Path {
     /// `find` gives a matrix's function and input on the vector path.
     pub fn new(
-        way: Way,
+        method: Method,
         layer: &LayerSpec,
         choices: &Choices,
         mut find: impl FnMut(Projection, &MatrixLayout) -> (String, Input),
     ) -> Result<Self> {
-        let (layout, most_routes) = (RecordLayout::new(layer), way.most_routes(choices)?);
-        let matrix = |(projection, layout)| Matrix::new(way, projection, layout, find(projection, layout), most_routes);
+        let (layout, most_routes) = (RecordLayout::new(layer), method.most_routes(choices)?);
+        let matrix =
+            |(projection, layout)| Matrix::new(method, projection, layout, find(projection, layout), most_routes);
         let mut inner: Vec<_> = layout.matrices().map(matrix).collect();
         let down = inner.pop().expect("a layer has a down matrix");
         let plan = PathPlan {
-            name: way.name().into(),
-            reproducible: way != Way::Gemm,
-            fewest_routes: way.knob_names().1.map_or(Ok(1), |knob| choices.get(knob, 1, 1 << 20))?,
+            name: method.name().into(),
+            reproducible: method != Method::Gemm,
+            fewest_routes: method.knob_names().1.map_or(Ok(1), |knob| choices.within(knob, 1..=1 << 20))?,
             most_routes,
-            input_per_token: way == Way::Vector && !is_permuted(layer) && !layer.weight_on_input,
-            interleaved: (way != Way::Vector).then_some(down.input.granule_bytes),
+            input_per_token: method == Method::Vector && !is_permuted(layer) && !layer.weight_on_input,
+            interleaved: (method != Method::Vector).then_some(down.input.granule_bytes),
             shares_input: !is_permuted(layer) && inner.iter().all(|matrix| matrix.input == inner[0].input),
         };
         Ok(Self { plan, inner, down })

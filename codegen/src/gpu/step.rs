@@ -2,11 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use ftgen_runtime::gpu::driver::Target;
-use ftgen_runtime::gpu::step::abi::{self, StepPlan};
+use ftgen_core::abi::step::{self as abi, StepPlan};
+use ftgen_core::target::Target;
 use serde_json::json;
 
-use crate::{Error, Generated, Key, Knob, Result, Schedule, render};
+use crate::schedule::Choices;
+use crate::{Generated, Key, Knob, Result, Schedule, render};
 
 pub fn knobs(_: &Key) -> Vec<Knob> {
     vec![
@@ -19,24 +20,19 @@ pub fn knobs(_: &Key) -> Vec<Knob> {
 }
 
 pub fn generate(key: &Key, schedule: &Schedule) -> Result<Generated> {
-    let knobs = knobs(key);
-    let value = |name, least: u32, most: u32| {
-        let usable = |value: &u32| value.is_power_of_two() && (least..=most).contains(value);
-        let value = u32::try_from(schedule.value(&knobs, name)).ok().filter(usable);
-        value.ok_or_else(|| Error::Input(format!("{name} must be a power of two from {least} to {most}")))
-    };
+    let choices = Choices::new(knobs(key), schedule);
     let plan = StepPlan {
         most_experts: key.problem.layer.experts.next_multiple_of(512),
-        ensure_threads: value("ensure_threads", 64, abi::MOST_THREADS)?,
-        fetch_blocks: value("fetch_blocks", 1, 1024)?,
-        fetch_threads: value("fetch_threads", 32, abi::MOST_THREADS)?,
+        ensure_threads: choices.power_of_two("ensure_threads", 64..=abi::MOST_THREADS)?,
+        fetch_blocks: choices.power_of_two("fetch_blocks", 1..=1024)?,
+        fetch_threads: choices.power_of_two("fetch_threads", 32..=abi::MOST_THREADS)?,
     };
     let mut constants = BTreeMap::from_iter(abi::CONSTANTS.iter().copied());
     constants.extend([
         ("MOST_EXPERTS", plan.most_experts as u32),
         ("ENSURE_THREADS", plan.ensure_threads),
         ("FETCH_THREADS", plan.fetch_threads),
-        ("FETCH_DEPTH", value("fetch_depth", 1, 8)?),
+        ("FETCH_DEPTH", choices.power_of_two("fetch_depth", 1..=8)?),
     ]);
     let constants: Vec<_> = constants.into_iter().map(|(name, value)| format!("{name} = {value}u")).collect();
     let context = json!({"target": Target::parse(&key.target)?, "constants": constants, "structs": abi::definitions()});

@@ -2,8 +2,8 @@
 
 mod library;
 
-use ftgen_runtime::cpu::object::Image;
-use ftgen_runtime::cpu::tier::Tier;
+use ftgen_core::object::Image;
+use ftgen_core::tier::Tier;
 use inkwell::OptimizationLevel;
 use inkwell::context::Context;
 use inkwell::memory_buffer::MemoryBuffer;
@@ -25,7 +25,7 @@ pub fn compile(ir: &str, tier: Tier) -> Result<Vec<u8>> {
 /// [`compile`], through the kernel cache.
 pub fn compile_cached(ir: &str, tier: Tier) -> Result<Vec<u8>> {
     let inputs = [ir, tier.triple(), tier.processor(), &tier.features(), PASSES, &open()?.version];
-    ftgen_runtime::disk::compile_cached(&inputs, || compile(ir, tier))
+    ftgen_core::disk::compile_cached(&inputs, || compile(ir, tier))
 }
 
 pub fn assembly(ir: &str, tier: Tier) -> Result<String> {

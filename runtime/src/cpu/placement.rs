@@ -1,10 +1,6 @@
 //! Decides how many threads a pool has and where each runs.
 
-use std::os::unix::thread::JoinHandleExt;
-use std::sync::Once;
-use std::thread::JoinHandle;
-
-use super::topology::{Core, System, mask_of};
+use super::topology::{Core, System};
 use crate::{Error, Options, Result};
 
 const MOST_THREADS: usize = 1024;
@@ -103,27 +99,5 @@ impl Placement {
         }
         let start = index * cores.len() / count;
         Ok(cores[start..((index + 1) * cores.len() / count).max(start + 1)].to_vec())
-    }
-}
-
-/// Keeps the calling thread to `cpus`.
-pub fn bind_thread(cpus: &[usize]) {
-    // SAFETY: this thread is running.
-    unsafe { set_affinity(libc::pthread_self(), cpus) }
-}
-
-pub fn bind(thread: &JoinHandle<()>, cpus: &[usize]) {
-    // SAFETY: joining or detaching it would have consumed the handle.
-    unsafe { set_affinity(thread.as_pthread_t(), cpus) }
-}
-
-/// `thread` must still exist. A denial only costs speed.
-unsafe fn set_affinity(thread: libc::pthread_t, cpus: &[usize]) {
-    let mask = mask_of(cpus);
-    // SAFETY: the caller's promise, and the size is the mask's.
-    let status = unsafe { libc::pthread_setaffinity_np(thread, size_of_val(&mask), mask.as_ptr().cast()) };
-    if status != 0 {
-        static WARNING: Once = Once::new();
-        WARNING.call_once(|| tracing::warn!("cannot pin threads: {}", std::io::Error::from_raw_os_error(status)));
     }
 }

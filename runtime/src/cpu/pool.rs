@@ -12,9 +12,11 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
+use ftgen_core::os::threads::{bind, current_cpu, sleep_while, wake_all};
+
 use super::openmp::OpenMp;
 pub use super::placement::Placement;
-use super::placement::{Seating, bind};
+use super::placement::Seating;
 use crate::{Error, Result};
 
 /// A waiting thread keeps its core for this long, which is more than the last task of a decode step takes.
@@ -121,8 +123,7 @@ impl Pool {
 
     /// If the caller is on a pinned worker's CPU, that worker takes the free seat rather than turns with it.
     fn make_room_for_caller(&mut self) {
-        // SAFETY: the call has no arguments. It reads memory that the kernel shares.
-        let here = [unsafe { libc::sched_getcpu() } as usize];
+        let here = [current_cpu()];
         let seats = &mut self.seating.cpus;
         if let Some(seat @ 1..) = seats.iter().position(|cpus| *cpus == here) {
             seats.swap(0, seat);
@@ -153,7 +154,7 @@ impl Pool {
         unsafe { *door.job.get() = std::mem::transmute::<*const Job<'_>, *const Job<'static>>(job) };
         door.epoch.fetch_add(1, SeqCst);
         if shared.sleepers.0.load(SeqCst) > 0 {
-            futex(&door.epoch, libc::FUTEX_WAKE, i32::MAX as u32);
+            wake_all(&door.epoch);
         }
         shared.work(0, job);
         // We close and then look; a worker raises its flag and then looks. One of the two sees the other.
@@ -166,7 +167,7 @@ impl Drop for Pool {
     fn drop(&mut self) {
         self.shared.stopping.store(true, SeqCst);
         self.shared.door.0.epoch.fetch_add(2, SeqCst);
-        futex(&self.shared.door.0.epoch, libc::FUTEX_WAKE, i32::MAX as u32);
+        wake_all(&self.shared.door.0.epoch);
         self.workers.drain(..).for_each(|worker| drop(worker.join()));
     }
 }
@@ -182,7 +183,7 @@ impl Shared {
                 self.sleepers.0.fetch_add(1, SeqCst);
                 let epoch = door.epoch.load(SeqCst);
                 if !is_new(epoch) && !self.stopping.load(SeqCst) {
-                    futex(&door.epoch, libc::FUTEX_WAIT, epoch);
+                    sleep_while(&door.epoch, epoch);
                 }
                 self.sleepers.0.fetch_sub(1, SeqCst);
             }
@@ -256,10 +257,4 @@ fn wait_until(ready: impl Fn() -> bool) {
             std::thread::sleep(KEEP_CORE);
         }
     }
-}
-
-fn futex(word: &AtomicU32, operation: i32, value: u32) {
-    let no_timeout = std::ptr::null::<libc::timespec>();
-    // SAFETY: the word outlives the call. Callers look at it again, so an early return is harmless.
-    unsafe { libc::syscall(libc::SYS_futex, word.as_ptr(), operation | libc::FUTEX_PRIVATE_FLAG, value, no_timeout) };
 }

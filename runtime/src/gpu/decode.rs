@@ -1,90 +1,23 @@
-//! Launches the GPU's expert kernels for few tokens. They are exact in the sense of `docs/architecture.md`, and take a
+//! Launches the GPU's expert kernels for few tokens. They are exact in the sense of `docs/arithmetic.md`, and take a
 //! batch of any size in chunks.
 
+pub use ftgen_core::abi::decode::*;
 use ftgen_formats::{BLOCK, limits};
-use serde::{Deserialize, Serialize};
 
 use super::driver::{Buffer, Device, DeviceInfo, Function, Launch, Stream};
 use crate::bundle::{Family, Problem};
 use crate::step::{DeviceStep, ExpertWork};
-use crate::{Bundle, Result, kernel_struct};
+use crate::{Bundle, Result};
 
-/// The routes of a chunk: dedup has a thread for each.
-pub const MOST_ROUTES: usize = 1024;
-/// The u32s of a group of routes to one expert: its slot, its count, and up to eight routes.
-pub const GROUP_WORDS: usize = 16;
-pub const SUM_THREADS: u32 = 128;
 const WARP: usize = 32;
 
-kernel_struct! {
-    /// What every kernel of the family is given.
-    pub struct DecodeArguments {
-        x: u64 as "const void*",
-        ids: u64 as "const void*",
-        weights: u64 as "const void*",
-        y: u64 as "void*",
-        records: u64 as "const u8*",
-        fault: u64 as "u32*",
-        groups: u64 as "u32*",
-        inputs: u64 as "u8*",
-        hidden: u64 as "u8*",
-        /// Each route's weighted row. Null where one token's kernel sums them itself.
-        rows: u64 as "float*",
-        tokens: u32 as "u32",
-        top_k: u32 as "u32",
-        /// The most routes in a group, as a power of two.
-        group_log2: u32 as "u32",
-        first_present: i32 as "i32",
-        end_present: i32 as "i32",
-        id_limit: i32 as "i32",
-        x_type: u32 as "u32",
-        ids_type: u32 as "u32",
-        weights_type: u32 as "u32",
-        y_type: u32 as "u32",
-    }
-}
-
-/// A kernel's blocks for one route or group.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct Shape {
-    pub blocks: u32,
-    pub threads: u32,
-    pub shared_bytes: u32,
-}
-
-impl Shape {
-    /// Asks for so much shared memory that no multiprocessor takes more than its share of the blocks. A kernel that
-    /// starts while another ends is otherwise packed into those that come free first, and leaves the rest idle.
-    fn spread(self, copies: usize, card: &DeviceInfo) -> Self {
-        let share = (self.blocks * copies as u32).div_ceil(card.multiprocessors);
-        // With a share of one, there would be no room for the other kernel.
-        let least = if share > 1 && card.target.sm >= 90 { card.shared_bytes / (share + 1) } else { 0 };
-        Self { shared_bytes: self.shared_bytes.max(least), ..self }
-    }
-}
-
-/// A batch's kernels for groups of up to `tokens` routes.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Grouping {
-    pub tokens: usize,
-    pub up: Shape,
-    pub down: Shape,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct DecodePlan {
-    pub single_up: Shape,
-    pub single_down: Shape,
-    /// Narrow, then wide.
-    pub groupings: [Grouping; 2],
-    /// The most routes that run in narrow groups.
-    pub narrow_routes: usize,
-    /// Whether x is quantized for each route rather than for each token.
-    pub input_per_route: bool,
-    /// Of one quantized x.
-    pub input_bytes: usize,
-    /// Of one route's quantized activations.
-    pub hidden_bytes: usize,
+/// Asks for so much shared memory that no multiprocessor takes more than its share of the blocks. A kernel that starts
+/// while another ends is otherwise packed into those that come free first, and leaves the rest idle.
+fn spread(shape: Shape, copies: usize, card: &DeviceInfo) -> Shape {
+    let share = (shape.blocks * copies as u32).div_ceil(card.multiprocessors);
+    // With a share of one, there would be no room for the other kernel.
+    let least = if share > 1 && card.target.row().overlaps_launches { card.shared_bytes / (share + 1) } else { 0 };
+    Shape { shared_bytes: shape.shared_bytes.max(least), ..shape }
 }
 
 /// The kernels of one problem, with their scratch memory. Steps that share it must be ordered, as on one stream.
@@ -167,8 +100,8 @@ impl DecodeKernels {
         };
         if single {
             let card = stream.device().info();
-            launch(&self.single_up, plan.single_up.spread(routes, card), routes)?;
-            return Ok(launch(&self.single_down, plan.single_down.spread(1, card), 1)?);
+            launch(&self.single_up, spread(plan.single_up, routes, card), routes)?;
+            return Ok(launch(&self.single_down, spread(plan.single_down, 1, card), 1)?);
         }
 
         let threads = routes.max(8 * WARP).next_multiple_of(2 * WARP);

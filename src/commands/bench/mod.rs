@@ -85,8 +85,9 @@ impl Common {
             ensure!(known.contains(&name.as_str()), "these kernels have no knob {name}, only {}", known.join(", "));
         }
         let profile = Profile::load();
-        let schedule =
-            |key: &Key| Schedule(Schedule::tuned(&profile, key, hardware).0.into_iter().chain(set.clone()).collect());
+        let schedule = |key: &Key| {
+            Schedule(Schedule::stored(profile.schedule(key, hardware), key).0.into_iter().chain(set.clone()).collect())
+        };
         precompile::bundle(keys, schedule)
     }
 

@@ -240,7 +240,7 @@ impl Tuner<'_> {
         let profile = Profile::load();
         let resumed = profile.tuned(key, &hardware).filter(|_| !self.arguments.again);
         let mut tried = resumed.map(|tuned| tuned.tried.clone()).unwrap_or_default();
-        let stored = Schedule::tuned(&profile, key, &hardware);
+        let stored = Schedule::stored(profile.schedule(key, &hardware), key);
         let setting = |knob: &Knob, value: i64| format!("{}={value}", knob.name);
         let default = self.variant("", Schedule::default());
         self.sweep(key.name(), batches, default, new_rig, |tuner, sweep| {

@@ -38,7 +38,7 @@ impl Switch {
             ([Family::GpuDecode, Family::GpuPrefill].map(key), Profile::load(), Vec::new());
         for key in &keys {
             let (rig, schedule) =
-                (GpuRig::new(device, key, &layer, &BATCHES)?, Schedule::tuned(&profile, key, hardware));
+                (GpuRig::new(device, key, &layer, &BATCHES)?, Schedule::stored(profile.schedule(key, hardware), key));
             let kernels =
                 rig.compile(&[Variant { label: String::new(), schedule, options: Options::default() }]).remove(0)?;
             sides.push((rig, kernels));

@@ -3,30 +3,26 @@
 mod matrix;
 mod teams;
 
+use ftgen_core::abi::FAULT_BAD_ID;
+use ftgen_core::abi::KernelStruct;
+use ftgen_core::abi::decode::{DecodeArguments, DecodePlan, GROUP_WORDS, Grouping, MOST_ROUTES, SUM_THREADS};
+use ftgen_core::target::Target;
 use ftgen_formats::{BLOCK, Codes, Float, LINE_BYTES, LayerSpec, RecordLayout, TILE_ROWS, limits};
-use ftgen_runtime::Precision;
-use ftgen_runtime::abi::KernelStruct;
-use ftgen_runtime::gpu::decode::{DecodeArguments, DecodePlan, GROUP_WORDS, Grouping, MOST_ROUTES, SUM_THREADS};
-use ftgen_runtime::gpu::driver::Target;
-use ftgen_runtime::step::FAULT_BAD_ID;
 use serde::Serialize;
 
 use self::matrix::{Matrix, Place};
-use self::teams::{Cut, Teams, WARP_TILES, Wish};
+use self::teams::{BlockPlan, PiecedMatrix, WARP_TILES, WantedBlock};
 use super::print;
-use crate::{Error, Generated, Key, Knob, Result, Schedule, render};
+use crate::schedule::Choices;
+use crate::{Generated, Key, Knob, Result, Schedule, render};
 
 /// Warps that fill a large card once. One token's kernels are fastest when all their blocks run at the same time.
 const CARD_WARPS: usize = 1600;
-const CARD_MULTIPROCESSORS: usize = 132;
-
-/// Data-centre cards have the shared memory for deep rings, and the bandwidth that needs them.
-fn has_large_shared_memory(key: &Key) -> bool {
-    Target::parse(&key.target).is_ok_and(|target| matches!(target.sm, 80 | 90 | 100..=103))
-}
 
 pub fn knobs(key: &Key) -> Vec<Knob> {
-    let (layer, large) = (&key.problem.layer, has_large_shared_memory(key));
+    // Data-centre cards have the shared memory for deep rings, and the bandwidth that needs them.
+    let multiprocessors = Target::parse(&key.target).ok().and_then(|target| target.row().data_centre);
+    let (layer, large) = (&key.problem.layer, multiprocessors.is_some());
     let up_blocks = layer.intermediate.div_ceil(channels(layer)) * layer.top_k;
     let single_down_warps = CARD_WARPS / (layer.hidden / TILE_ROWS);
     let (codes, small) = (layer.up.format.codes, large && has_small_down(layer));
@@ -39,7 +35,7 @@ pub fn knobs(key: &Key) -> Vec<Knob> {
         _ => (16, 2),
     };
     // Two of these blocks on a multiprocessor must be lean, to leave room for the down kernel's early start.
-    let paired = large && up_blocks.div_ceil(CARD_MULTIPROCESSORS) == 2 && codes.words() <= 4;
+    let paired = multiprocessors.is_some_and(|count| up_blocks.div_ceil(count) == 2) && codes.words() <= 4;
     let single_up_warps = (CARD_WARPS / up_blocks).clamp(2, if paired { 6 } else { 16 });
     // Looking codes up takes so long that a warp must have a second piece on its way meanwhile.
     let (piece_words, stages) = match codes.words() {
@@ -107,8 +103,8 @@ struct Context {
     matrices: Vec<Matrix>,
     /// The matrices that multiply x.
     passes: Vec<&'static str>,
-    cuts: Vec<Cut>,
-    teams: Vec<Teams>,
+    cuts: Vec<PiecedMatrix>,
+    teams: Vec<BlockPlan>,
     groupings: [GroupKernels; 2],
     sum_threads: u32,
 }
@@ -137,58 +133,70 @@ fn groupings(layer: &LayerSpec, planes: usize) -> [GroupKernels; 2] {
 }
 
 pub fn generate(key: &Key, schedule: &Schedule) -> Result<Generated> {
-    let (layer, knobs) = (&key.problem.layer, knobs(key));
-    let knob = |name, least: i64, most: i64| schedule.value(&knobs, name).clamp(least, most) as usize;
-    let target = Target::parse(&key.target).map_err(|error| Error::Input(error.to_string()))?;
+    let (layer, choices) = (&key.problem.layer, Choices::new(knobs(key), schedule));
+    let target = Target::parse(&key.target)?;
     let record = RecordLayout::new(layer);
-    let planes = if key.problem.precision == Precision::Precise { 2 } else { 1 };
+    let planes = key.problem.precision.planes();
     let (matrices, groupings) = (matrices(layer, &record), groupings(layer, planes));
     let (passes, down) = matrices.split_at(matrices.len() - 1);
 
-    let cut = |prefix, matrices, words| Cut::all(prefix, matrices, knob(words, 1, 32), planes);
-    let (single_up, _) = cut("Single", passes, "single_up_words");
-    let (single_down, single_hidden_bytes) = cut("Single", down, "single_down_words");
-    let (batch_up, input_bytes) = cut("Batch", passes, "piece_words");
-    let (batch_down, hidden_bytes) = cut("Batch", down, "piece_words");
+    let cut = |prefix, matrices, words| {
+        choices.within(words, 1..=32).map(|words| PiecedMatrix::all(prefix, matrices, words, planes))
+    };
+    let (single_up, _) = cut("Single", passes, "single_up_words")?;
+    let (single_down, single_hidden_bytes) = cut("Single", down, "single_down_words")?;
+    let (batch_up, input_bytes) = cut("Batch", passes, "piece_words")?;
+    let (batch_down, hidden_bytes) = cut("Batch", down, "piece_words")?;
 
     // What a block may have, less room for an epilogue's rows.
-    let shared_bytes = (if has_large_shared_memory(key) { 160 } else { 64 } - 5) << 10;
-    let wish = |cuts, warps, stages| {
-        let (warps, stages) = (knob(warps, 1, 16), knob(stages, 1, 8));
-        Wish { cuts, planes, tokens: 1, copies: 0, teams: 1, warps, stages, resident_warps: 16, early: false }
+    let shared_bytes = (if target.row().data_centre.is_some() { 160 } else { 64 } - 5) << 10;
+    let wanted = |cuts, warps, stages| {
+        let (warps, stages) = (choices.within(warps, 1..=16)?, choices.within(stages, 1..=8)?);
+        Result::<_>::Ok(WantedBlock {
+            cuts,
+            planes,
+            tokens: 1,
+            copies: 0,
+            teams: 1,
+            warps,
+            stages,
+            resident_warps: 16,
+            early: false,
+        })
     };
     // Decoding early pays where kernels overlap, and takes 16 registers a granule.
     let (small, granules) = (has_small_down(layer), single_down[0].granules);
-    let early = target.sm >= 90 && !layer.down.format.is_float() && (small || granules <= 4);
-    let single_down_wish = Wish {
+    let early = target.row().overlaps_launches && !layer.down.format.is_float() && (small || granules <= 4);
+    let single_down_wanted = WantedBlock {
         copies: WARP_TILES,
         teams: layer.top_k.div_ceil(WARP_TILES),
         resident_warps: if small { 8 } else { 12 },
         early,
-        ..wish(&single_down, "single_down_warps", "single_down_stages")
+        ..wanted(&single_down, "single_down_warps", "single_down_stages")?
     };
     let mut teams = vec![
-        wish(&single_up, "single_up_warps", "single_up_stages").within(shared_bytes, "SingleUp".into()),
-        single_down_wish.within(shared_bytes, "SingleDown".into()),
+        wanted(&single_up, "single_up_warps", "single_up_stages")?.within(shared_bytes, "SingleUp".into()),
+        single_down_wanted.within(shared_bytes, "SingleDown".into()),
     ];
     let (up_tasks, down_tasks) =
         (layer.intermediate.div_ceil(channels(layer)), record.down.tiles().div_ceil(WARP_TILES));
+    let (up_wanted, down_wanted) =
+        (wanted(&batch_up, "up_warps", "stages")?, wanted(&batch_down, "down_warps", "stages")?);
     let mut grouping = |kernels: &GroupKernels, resident_warps| {
         let tokens = kernels.widths[kernels.widths.len() - 1];
-        let [up, down] =
-            [("Up", &batch_up, "up_warps"), ("Down", &batch_down, "down_warps")].map(|(name, cuts, warps)| {
-                let wish = Wish { tokens, copies: tokens, resident_warps, ..wish(cuts, warps, "stages") };
-                wish.within(shared_bytes, format!("{}{name}", kernels.team))
-            });
+        let [up, down] = [("Up", &up_wanted), ("Down", &down_wanted)].map(|(name, wanted)| {
+            let wanted = WantedBlock { tokens, copies: tokens, resident_warps, ..*wanted };
+            wanted.within(shared_bytes, format!("{}{name}", kernels.team))
+        });
         let grouping = Grouping { tokens, up: up.launch(up_tasks), down: down.launch(down_tasks) };
         teams.extend([up, down]);
         grouping
     };
     let plan = DecodePlan {
-        groupings: [grouping(&groupings[0], knob("narrow_warps", 1, 32)), grouping(&groupings[1], 12)],
+        groupings: [grouping(&groupings[0], choices.within("narrow_warps", 1..=32)?), grouping(&groupings[1], 12)],
         single_up: teams[0].launch(up_tasks),
         single_down: teams[1].launch(record.down.tiles()),
-        narrow_routes: layer.experts * knob("wide_above", 0, 1 << 16) / planes,
+        narrow_routes: layer.experts * choices.within("wide_above", 0..=1 << 16)? / planes,
         input_per_route: layer.weight_on_input || layer.up.permuted || layer.gate.iter().any(|gate| gate.permuted),
         input_bytes,
         hidden_bytes: hidden_bytes.max(single_hidden_bytes),

@@ -1,6 +1,6 @@
 //! How matrices are cut into pieces, and how a kernel's warps and shared memory are laid out.
 
-use ftgen_runtime::gpu::decode::Shape;
+use ftgen_core::abi::decode::Shape;
 use serde::Serialize;
 
 use super::matrix::{GRANULES, Matrix};
@@ -11,7 +11,7 @@ pub const WARP_TILES: usize = 4;
 
 /// A matrix whose blocks are cut into the pieces that a warp copies at a time.
 #[derive(Clone, Serialize)]
-pub struct Cut {
+pub struct PiecedMatrix {
     name: String,
     matrix: &'static str,
     blocks: usize,
@@ -28,7 +28,7 @@ pub struct Cut {
     grid_bytes: usize,
 }
 
-impl Cut {
+impl PiecedMatrix {
     /// Cuts matrices into pieces of about this many words a row. Also returns the bytes of an input to all of them.
     pub fn all(prefix: &str, matrices: &[Matrix], words: usize, planes: usize) -> (Vec<Self>, usize) {
         let (mut cuts, mut input_offset) = (Vec::new(), 0);
@@ -59,7 +59,7 @@ impl Cut {
 
 /// How a kernel's block is made of warps, and what shared memory each has.
 #[derive(Serialize)]
-pub struct Teams {
+pub struct BlockPlan {
     name: String,
     tokens: usize,
     teams: usize,
@@ -74,8 +74,8 @@ pub struct Teams {
 }
 
 /// What a kernel multiplies, and the block that it would like.
-pub struct Wish<'a> {
-    pub cuts: &'a [Cut],
+pub struct WantedBlock<'a> {
+    pub cuts: &'a [PiecedMatrix],
     pub planes: usize,
     pub tokens: usize,
     /// Inputs that are copied with each piece. With none, a warp quantizes a block of its own.
@@ -89,14 +89,14 @@ pub struct Wish<'a> {
     pub early: bool,
 }
 
-impl Wish<'_> {
-    pub fn within(&self, shared_bytes: usize, name: String) -> Teams {
+impl WantedBlock<'_> {
+    pub fn within(&self, shared_bytes: usize, name: String) -> BlockPlan {
         let Self { early, tokens, cuts, planes, copies, .. } = *self;
         let room = shared_bytes - cuts.iter().map(|cut| cut.grid_bytes).sum::<usize>();
         let result_bytes = tokens * planes * WARP * size_of::<[f32; 2]>();
         let bytes = |stages: usize| {
-            let own = |cut: &Cut| if copies == 0 { cut.pieces * planes * cut.column_bytes } else { 0 };
-            let stage = |cut: &Cut| WARP_TILES * cut.slot_bytes + copies * planes * cut.column_bytes;
+            let own = |cut: &PiecedMatrix| if copies == 0 { cut.pieces * planes * cut.column_bytes } else { 0 };
+            let stage = |cut: &PiecedMatrix| WARP_TILES * cut.slot_bytes + copies * planes * cut.column_bytes;
             cuts.iter().map(|cut| result_bytes + own(cut) + stages * stage(cut)).fold(0, usize::max)
         };
         let warps = self.warps.min(room / bytes(1));
@@ -108,11 +108,11 @@ impl Wish<'_> {
         let fits = |&stages: &usize| teams * split * bytes(stages) <= room;
         let stages = (1..=self.stages.min(pieces)).rfind(fits).unwrap_or(1);
         let resident = (self.resident_warps / (teams * split)).clamp(1, 16);
-        Teams { name, teams, split, stages, resident, result_bytes, warp_bytes: bytes(stages), early, tokens }
+        BlockPlan { name, teams, split, stages, resident, result_bytes, warp_bytes: bytes(stages), early, tokens }
     }
 }
 
-impl Teams {
+impl BlockPlan {
     pub fn launch(&self, blocks: usize) -> Shape {
         let warps = self.teams * self.split;
         Shape { blocks: blocks as u32, threads: (warps * WARP) as u32, shared_bytes: (warps * self.warp_bytes) as u32 }

@@ -3,67 +3,60 @@
 mod expansion;
 mod pass;
 
+use ftgen_core::Precision;
+use ftgen_core::abi::FAULT_BAD_ID;
+use ftgen_core::abi::KernelStruct;
+use ftgen_core::abi::prefill::{PrefillArguments, PrefillPlan, ROW_THREADS, SortedRoute, Strategy, Tile};
+use ftgen_core::target::{MatrixUnit, Target};
 use ftgen_formats::{Activation, RecordLayout};
-use ftgen_runtime::Precision;
-use ftgen_runtime::abi::KernelStruct;
-use ftgen_runtime::gpu::driver::Target;
-use ftgen_runtime::gpu::prefill::{PrefillArguments, PrefillPlan, ROW_THREADS, Route, Strategy, Tile};
-use ftgen_runtime::step::FAULT_BAD_ID;
-use pass::{Pass, Shape};
+use pass::{Product, Shape};
 use serde_json::json;
 
 use super::print;
 use crate::graph::{self, Op};
-use crate::{Error, Generated, Key, Knob, Result, Schedule, render};
+use crate::schedule::Choices;
+use crate::{Generated, Key, Knob, Result, Schedule, render};
 
-const HOPPER: u32 = 90;
-
-/// The shared memory that a block may have.
-fn shared_bytes(target: &Target) -> usize {
-    1024 * match target.sm {
-        ..80 => 64,
-        80 | 87 => 163,
-        90..120 => 227,
-        _ => 99,
-    }
-}
+/// The newest NVIDIA instructions that the kernels use.
+const NEWEST_GENERATION: i64 = 90;
 
 pub fn knobs(key: &Key) -> Vec<Knob> {
-    let sm = Target::parse(&key.target).map_or(0, |target| target.sm);
+    let unit = Target::parse(&key.target).map_or(MatrixUnit::Basic, |target| target.row().matrix_unit);
     // A row of the tallest tile takes a register. Only Hopper can hand the copying threads' registers to the others.
-    let (height, heights) = match sm {
-        HOPPER => (160, vec![128, 160, 176]),
-        80.. => (96, vec![64, 96]),
-        _ => (64, vec![32, 64]),
+    let (height, heights) = match unit {
+        MatrixUnit::Warpgroup => (160, vec![128, 160, 176]),
+        MatrixUnit::Warp => (96, vec![64, 96]),
+        MatrixUnit::Basic => (64, vec![32, 64]),
     };
     vec![
         Knob::new("height", height, heights),
         // Quads expanded between two commits to the matrix unit.
-        Knob::new("batch", 1, if sm == HOPPER { vec![1, 2] } else { vec![1] }),
+        Knob::new("batch", 1, if unit == MatrixUnit::Warpgroup { vec![1, 2] } else { vec![1] }),
         // 0 is the ragged strategy, -1 a launch per expert, and any other value the threshold of pad-and-clip.
         Knob::new("threshold", 0, [0, 128, 256, 512]),
         // The newest NVIDIA instructions to use. Lowering it runs an older card's code on a newer one.
-        Knob::new("generation", HOPPER.into(), [HOPPER.into()]),
+        Knob::new("generation", NEWEST_GENERATION, [NEWEST_GENERATION]),
     ]
 }
 
 pub fn generate(key: &Key, schedule: &Schedule) -> Result<Generated> {
-    let (layer, target, knobs) = (&key.problem.layer, Target::parse(&key.target)?, knobs(key));
-    let knob = |name, valid: fn(i64) -> bool| match schedule.value(&knobs, name) {
-        value if valid(value) => Ok(value),
-        value => Err(Error::Input(format!("the prefill kernels cannot have {name}={value}"))),
-    };
-    let tallest = knob("height", |height| (16..=256).contains(&height) && height % 16 == 0)? as usize;
-    let generation = knob("generation", |generation| matches!(generation, 0 | 75 | 80 | 90))?;
+    let (layer, target) = (&key.problem.layer, Target::parse(&key.target)?);
+    let (choices, row) = (Choices::new(knobs(key), schedule), target.row());
+    let is_tile = |height| (16..=256).contains(&height) && height % 16 == 0;
+    let tallest = choices.checked("height", "a multiple of 16, up to 256", is_tile)? as usize;
+    let generation = choices.checked("generation", "0, 75, 80 or 90", |value| matches!(value, 0 | 75 | 80 | 90))?;
+    let thresholds = -1..=i64::from(Strategy::MOST_THRESHOLD);
+    let threshold =
+        choices.checked("threshold", format!("-1 to {}", thresholds.end()), |value| thresholds.contains(&value))?;
     let record = RecordLayout::new(layer);
-    let passes = Pass::all(&record);
+    let passes = Product::all(&record);
     let shape = fit(&passes, &target, tallest, key.problem.precision.planes());
     let plan = PrefillPlan {
         passes: passes.iter().map(|pass| pass.plan(shape)).collect(),
         tile_routes: shape.height / shape.planes,
         gemm_threads: shape.warps as u32 * 48,
-        sort_threads: if target.sm >= 80 { 1024 } else { 256 },
-        strategy: match knob("threshold", |threshold| (-1..=Strategy::MOST_THRESHOLD.into()).contains(&threshold))? {
+        sort_threads: if row.matrix_unit >= MatrixUnit::Warp { 1024 } else { 256 },
+        strategy: match threshold {
             -1 => Strategy::PerExpert,
             0 => Strategy::Ragged,
             threshold => Strategy::PadAndClip(threshold as u32),
@@ -71,7 +64,7 @@ pub fn generate(key: &Key, schedule: &Schedule) -> Result<Generated> {
     };
     // Each height is a copy of the main loop. They are closer at the top, where the matrix unit sets the pace.
     let is_height = |height: &usize| height.is_multiple_of(32) || height + 16 >= shape.height;
-    let paired = key.problem.precision == Precision::Fast && target.sm >= 80 && generation >= 80;
+    let paired = key.problem.precision == Precision::Fast && row.matrix_unit >= MatrixUnit::Warp && generation >= 80;
     let context = json!({
         "key": key.name(),
         "target": target,
@@ -84,20 +77,20 @@ pub fn generate(key: &Key, schedule: &Schedule) -> Result<Generated> {
         "fault_bad_id": FAULT_BAD_ID,
         "planes": shape.planes,
         "warps": shape.warps,
-        "batch": knob("batch", |batch| matches!(batch, 1 | 2))?,
+        "batch": choices.within("batch", 1..=2)?,
         "heights": (16..=shape.height).step_by(16).filter(is_height).collect::<Vec<_>>(),
         "tile_routes": plan.tile_routes,
         "sort_threads": plan.sort_threads,
         "row_threads": ROW_THREADS,
-        "structs": ([Route::c_definition(), Tile::c_definition(), PrefillArguments::c_definition()].join("\n")),
+        "structs": ([SortedRoute::c_definition(), Tile::c_definition(), PrefillArguments::c_definition()].join("\n")),
         "passes": passes.iter().map(|pass| pass.context(shape, paired)).collect::<Vec<_>>(),
     });
     Ok(Generated::new(render("gpu/prefill.cu.tera", &context)?, &plan))
 }
 
 /// The tallest tile that leaves every pass enough stages to overlap copying with multiplying.
-fn fit(passes: &[Pass], target: &Target, tallest: usize, planes: usize) -> Shape {
-    let shared_bytes = shared_bytes(target);
+fn fit(passes: &[Product], target: &Target, tallest: usize, planes: usize) -> Shape {
+    let shared_bytes = target.row().shared_bytes;
     let warps = if shared_bytes > 64 << 10 { 8 } else { 4 };
     let shape = |height| Shape { warps, height, planes, shared_bytes };
     let with_stages = |stages| {

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use ftgen_core::abi::prefill::{PassPlan, SortedRoute, Tile};
 use ftgen_formats::{Factor, MatrixLayout, RecordLayout, TILE_ROWS};
-use ftgen_runtime::gpu::prefill::{PassPlan, Route, Tile};
 use serde::Serialize;
 
 use super::expansion::{Expansion, run, run_words};
@@ -34,7 +34,7 @@ enum Role {
 
 /// One launch of the grouped product.
 #[derive(Clone, Copy)]
-pub struct Pass<'a> {
+pub struct Product<'a> {
     role: Role,
     record: &'a RecordLayout,
     /// The matrices of a lane's first and last two rows.
@@ -51,7 +51,7 @@ pub struct PassContext<'a> {
     expansion: Expansion,
 }
 
-impl<'a> Pass<'a> {
+impl<'a> Product<'a> {
     /// Gate and up share a pass where they share a format and the order of their columns.
     pub fn all(record: &'a RecordLayout) -> Vec<Self> {
         let alone = |role, matrix| Self { role, record, matrices: [matrix; 2] };
@@ -91,7 +91,7 @@ impl<'a> Pass<'a> {
     fn shared_bytes(&self, shape: Shape, stages: usize) -> usize {
         let weights = 4 * run_words(&self.matrices[0].spec.format) * 64 + self.header_stride();
         let stage = shape.height * 8 * self.run() + 2 * shape.warps * weights + 16;
-        let slot = size_of::<Tile>() + 16 + shape.height / shape.planes * size_of::<Route>();
+        let slot = size_of::<Tile>() + 16 + shape.height / shape.planes * size_of::<SortedRoute>();
         (stages * stage + self.slots(stages) * slot + 16).next_multiple_of(1024)
     }
 

@@ -38,7 +38,7 @@ impl Device {
     fn find(index: Option<usize>) -> Result<Self> {
         type Open = fn(Option<usize>) -> DriverResult<Device>;
         let vendors: &[(&str, Open)] = &[
-            #[cfg(feature = "cuda")]
+            #[cfg(feature = "cuda-linked")]
             ("CUDA", super::native::cuda::open),
             #[cfg(feature = "hip")]
             ("HIP", super::native::hip::open),

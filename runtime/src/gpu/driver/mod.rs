@@ -2,20 +2,17 @@
 
 mod device;
 mod memory;
-#[cfg(any(feature = "cuda", feature = "hip"))]
+#[cfg(any(feature = "cuda-linked", feature = "hip"))]
 mod native;
 mod stream;
-mod target;
 
 pub use device::{Device, Function, Module};
+pub use ftgen_core::abi::DevicePtr;
+pub use ftgen_core::target::{Target, Vendor};
 pub use memory::{Buffer, Plain, Registration};
 #[cfg(feature = "hip")]
 pub use native::hip;
 pub use stream::{Event, Graph, Stream};
-pub use target::{Target, Vendor};
-
-/// An address as kernels see it.
-pub type DevicePtr = u64;
 
 /// A driver's name for a module, function, stream, event or graph.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -6,7 +6,6 @@ use std::time::{Duration, Instant};
 use super::Layer;
 use super::pinning::Pinned;
 use super::staging::Staging;
-use crate::cpu::placement::bind_thread;
 use crate::cpu::{CpuExecutor, Output};
 use crate::gpu::cache::sizing::{self, CacheSize};
 use crate::gpu::cache::{CachedLayer, Ensure, Fetch, SlotCache, Source, usage};
@@ -19,6 +18,7 @@ use crate::gpu::step::{Parts, StepKernels};
 use crate::step::ExpertWork;
 use crate::store::Records;
 use crate::{DeviceArray, DeviceStep, Dtype, Error, Options, Pools, Result};
+use ftgen_core::os::threads::bind_thread;
 
 /// The share of the free memory that the cache takes by default; the engine needs the rest.
 const DEFAULT_SHARE: f64 = 0.8;

@@ -1,10 +1,9 @@
 //! Launches the grouped products that serve long batches. `docs/prefill.md` describes them.
 
-mod plan;
 mod split;
 mod stream;
 
-pub use plan::{PassPlan, PrefillArguments, PrefillPlan, ROW_THREADS, Route, Strategy, Tile};
+pub use ftgen_core::abi::prefill::*;
 pub use stream::{CpuLayer, Streamed, StreamedLayer, Streamer};
 
 use super::driver::{Buffer, Device, DevicePtr, Function, Launch, Stream};
@@ -137,7 +136,7 @@ impl PrefillKernels {
         let input = |Pass { plan, .. }: &Pass| plan.padded_columns * if plan.gathers { tokens } else { routes };
         let reading_x = &self.passes[..self.passes.len() - 1];
         [
-            routes * size_of::<Route>(),
+            routes * size_of::<SortedRoute>(),
             tiles * size_of::<Tile>(),
             4 * (2 * layer.experts + 2),
             4,

@@ -1,13 +1,12 @@
 //! Loads and launches ensure, fetch, publish and combine.
 
-pub mod abi;
-
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use abi::{CombineArguments, EnsureArguments, FetchArguments, PublishArguments, StepPlan};
+pub use ftgen_core::abi::step as abi;
 
-use super::driver::{Buffer, Device, DevicePtr, Function, Launch, Stream};
+use super::driver::{Buffer, Device, DevicePtr, Function, Launch, Plain, Stream};
 use crate::bundle::{Family, Problem};
 use crate::{Bundle, DeviceStep, Error, Result};
 
@@ -130,3 +129,11 @@ impl StepKernels {
 fn published_quads(arguments: &PublishArguments) -> u32 {
     arguments.tokens * (arguments.hidden / 4)
 }
+
+macro_rules! plain {
+    ($($name:ident)*) => {$(
+        // SAFETY: its members are numbers, with the widest first or in pairs, so that there is no padding.
+        unsafe impl Plain for abi::$name {}
+    )*};
+}
+plain!(Entry Slot PoolState Stats Balance);

@@ -7,7 +7,7 @@ use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUfunction_attr
 
 use super::api::{Api, Raw, output};
 use super::{Flavor, Native, WordOperation, attribute, start};
-use crate::gpu::driver::{Device, DriverError, DriverResult, Launch, Vendor, note_release};
+use crate::gpu::driver::{Device, DriverError, DriverResult, Launch, Target, Vendor, note_release};
 
 struct Cuda {
     context: usize,
@@ -16,9 +16,9 @@ struct Cuda {
 
 /// Card `index` in its primary context, which is the one PyTorch uses; or the calling thread's context.
 pub fn open(index: Option<usize>) -> DriverResult<Device> {
-    // SAFETY: loading the driver runs only its own initializers.
-    let library = unsafe { sys::is_culib_present().then(|| sys::culib()) };
-    let library = library.ok_or_else(|| DriverError::new("libcuda.so.1 was not found", "install NVIDIA's driver"))?;
+    // By name rather than through cudarc, which has no loader if the application links the driver.
+    let library = ftgen_core::libraries::open("libcuda.so.1".as_ref())
+        .map_err(|_| DriverError::new("libcuda.so.1 was not found", "install NVIDIA's driver"))?;
     let api = Api::new(library, Vendor::Cuda);
     start(&api, index)?;
     // SAFETY: the pointers are to locals. The primary context is never released: starting it again takes long.
@@ -33,8 +33,10 @@ pub fn open(index: Option<usize>) -> DriverResult<Device> {
     };
     let major = attribute(&api, Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR as u32, device)?;
     let minor = attribute(&api, Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR as u32, device)?;
-    let flavor = Cuda { context: context as usize, dependent_launch: major >= 9 };
-    Ok(Device::new(Arc::new(Native::new(api, flavor, device, &format!("sm_{major}{minor}"))?)))
+    let architecture = format!("sm_{major}{minor}");
+    let dependent_launch = Target::parse(&architecture).is_ok_and(|target| target.row().overlaps_launches);
+    let flavor = Cuda { context: context as usize, dependent_launch };
+    Ok(Device::new(Arc::new(Native::new(api, flavor, device, &architecture)?)))
 }
 
 impl Flavor for Cuda {

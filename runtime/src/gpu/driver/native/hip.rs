@@ -12,7 +12,7 @@ pub use super::api::SIGNATURES;
 use super::api::{self, Api, Raw, constants, output};
 use super::{Flavor, Native, WordOperation, attribute, start, text};
 use crate::gpu::driver::{Device, DevicePtr, DriverError, DriverResult, Launch, Until, Vendor, note_release};
-use crate::gpu::libraries::{self, Wanted};
+use ftgen_core::libraries::{self, Wanted};
 
 constants! {
     HOST_COHERENT: u32 = 0x4000_0000, "hipHostMallocCoherent";

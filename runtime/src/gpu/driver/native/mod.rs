@@ -2,7 +2,7 @@
 
 #[cfg_attr(not(feature = "hip"), allow(dead_code, unused_imports))]
 mod api;
-#[cfg(feature = "cuda")]
+#[cfg(feature = "cuda-linked")]
 pub mod cuda;
 #[cfg(feature = "hip")]
 pub mod hip;

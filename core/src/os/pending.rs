@@ -10,11 +10,11 @@ use std::path::Path;
 
 use tempfile::{Builder, TempPath};
 
-use crate::file::folder_of;
+use crate::disk::folder_of;
 
 const PREFIX: &str = ".ftgen-pack";
 
-pub(crate) struct PendingFile {
+pub struct PendingFile {
     pub file: File,
     /// Only where the file system has no files without names.
     name: Option<TempPath>,

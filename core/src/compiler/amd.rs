@@ -6,8 +6,8 @@ use std::process::Command;
 use std::ptr::{null, null_mut};
 
 use super::Compiler;
-use crate::gpu::driver::{Target, Vendor};
-use crate::gpu::libraries::{self, Wanted};
+use crate::libraries::{self, Wanted};
+use crate::target::{Target, Vendor};
 
 const LIBRARY: Wanted = Wanted {
     variable: "FTGEN_HIPRTC",
@@ -69,7 +69,7 @@ pub fn hiprtc() -> Result<Compiler, String> {
     // hiprtc's own version number does not follow ROCm's, but its file's name does.
     let path = path.canonicalize().unwrap_or_else(|_| {
         let is_hiprtc = |file: &PathBuf| file.to_string_lossy().contains("libhiprtc.so");
-        libraries::mapped_files().into_iter().find(is_hiprtc).unwrap_or(path)
+        crate::os::process::mapped_files().into_iter().find(is_hiprtc).unwrap_or(path)
     });
     let release = path.to_string_lossy().rsplit_once(".so.").map(|(_, release)| release.to_owned());
     let version = format!("hiprtc {}", release.unwrap_or_else(|| format!("{major}.{minor}")));

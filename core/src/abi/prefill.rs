@@ -1,8 +1,8 @@
-//! What the generator and the launcher agree on.
+//! The GPU's grouped products, from `templates/gpu/prefill/`.
 
 use serde::{Deserialize, Serialize};
 
-use crate::gpu::driver::DevicePtr;
+use super::DevicePtr;
 use crate::kernel_struct;
 
 /// The block size of the kernels that stage and combine rows.
@@ -52,7 +52,7 @@ pub struct PassPlan {
 
 kernel_struct! {
     /// An entry of the sorted list.
-    pub struct Route {
+    pub struct SortedRoute {
         route: u32 as "u32",
         weight: f32 as "float",
     }
@@ -86,7 +86,7 @@ kernel_struct! {
         /// If not null, row `host_rows[token]` is added to `y` unless that is negative.
         host_sums: DevicePtr as "const float*",
         host_rows: DevicePtr as "const i32*",
-        routes: DevicePtr as "Route*",
+        routes: DevicePtr as "SortedRoute*",
         tiles: DevicePtr as "Tile*",
         /// Each segment's first tile, then the numbers of tiles and of sorted routes.
         segments: DevicePtr as "u32*",

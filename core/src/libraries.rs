@@ -5,7 +5,8 @@ use std::path::{Path, PathBuf};
 
 use libloading::Library;
 
-use super::driver::Vendor;
+use crate::os::process::mapped_files;
+use crate::target::Vendor;
 
 pub struct Wanted {
     /// The environment variable that names the file and overrides the search.
@@ -54,12 +55,6 @@ pub fn files(folder: &Path, start: &str) -> Vec<PathBuf> {
     let mut found: Vec<_> = entries.filter(|path| is_named(path, start)).collect();
     found.sort_by(|left, right| right.cmp(left));
     found
-}
-
-/// Files that this process has mapped, such as its libraries.
-pub fn mapped_files() -> Vec<PathBuf> {
-    let maps = std::fs::read_to_string("/proc/self/maps").unwrap_or_default();
-    maps.lines().filter_map(|line| Some(line[line.find('/')?..].into())).collect()
 }
 
 fn is_named(path: &Path, start: &str) -> bool {

@@ -1,11 +1,10 @@
-//! What the runtime and the kernels of `templates/gpu/step/` agree on.
+//! The kernels around the experts in a GPU step, from `templates/gpu/step/`.
 
 use serde::{Deserialize, Serialize};
 
-use crate::abi::KernelStruct;
-use crate::gpu::driver::{DevicePtr, Plain};
+pub use super::FAULT_BAD_ID;
+use super::{DevicePtr, KernelStruct};
 use crate::kernel_struct;
-pub use crate::step::FAULT_BAD_ID;
 
 /// Defines constants, and `CONSTANTS`, which lists them for the template.
 macro_rules! shared_constants {
@@ -273,11 +272,3 @@ pub fn definitions() -> Vec<String> {
     each!(Entry Slot PoolState Stats Balance Channel RequestHeader Answer
           PublishArguments EnsureArguments FetchArguments CombineArguments)
 }
-
-macro_rules! plain {
-    ($($name:ident)*) => {$(
-        // SAFETY: its members are numbers, with the widest first or in pairs, so that there is no padding.
-        unsafe impl Plain for $name {}
-    )*};
-}
-plain!(Entry Slot PoolState Stats Balance);

@@ -1,8 +1,5 @@
 //! Asks the processor and the OS for features, by LLVM's names.
 
-#[cfg(not(all(target_os = "linux", any(target_arch = "x86_64", target_arch = "aarch64"))))]
-compile_error!("ftgen runs on Linux, on x86-64 and AArch64");
-
 /// The standard library also checks that the OS saves the vector registers.
 #[cfg(target_arch = "x86_64")]
 pub fn has(feature: &str) -> bool {
@@ -32,19 +29,4 @@ pub fn has(feature: &str) -> bool {
         "bf16" => detected!("bf16"),
         _ => false,
     }
-}
-
-/// Linux kills a process that touches AMX tiles without having asked. The grant covers all its threads.
-pub fn permit_tiles() -> Result<(), String> {
-    #[cfg(target_arch = "x86_64")]
-    {
-        const ARCH_REQ_XCOMP_PERM: libc::c_long = 0x1023;
-        const XFEATURE_XTILEDATA: libc::c_long = 18;
-        // SAFETY: the call takes no pointer.
-        if unsafe { libc::syscall(libc::SYS_arch_prctl, ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA) } != 0 {
-            let cause = std::io::Error::last_os_error();
-            return Err(format!("the OS did not grant AMX, which needs Linux 5.16 or later: {cause}"));
-        }
-    }
-    Ok(())
 }

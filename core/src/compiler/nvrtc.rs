@@ -1,12 +1,14 @@
 //! NVIDIA's run-time compiler.
 
-use std::ffi::{CStr, CString};
+use std::ffi::{CString, c_void};
+use std::path::Path;
 
 use cudarc::nvrtc::{result, sys};
+use libloading::Library;
 
 use super::Compiler;
-use crate::gpu::driver::{Target, Vendor};
-use crate::gpu::libraries::{self, Wanted};
+use crate::libraries::{self, Wanted};
+use crate::target::{Target, Vendor};
 
 const LIBRARY: Wanted = Wanted {
     variable: "FTGEN_NVRTC",
@@ -27,7 +29,7 @@ pub fn open() -> Result<Compiler, String> {
     }
     // SAFETY: the library is loaded, its symbols are checked before use, and the pointers are to locals that fit.
     let (major, minor, newest, address) = unsafe {
-        let library = sys::is_culib_present().then(|| sys::culib());
+        let library = library_in_use(&found);
         let has = |name| library.is_some_and(|library| library.get::<*const u8>(format!("nvrtc{name}")).is_ok());
         let Some(library) = library.filter(|_| SYMBOLS.split(' ').all(has)) else {
             return Err(format!("{} is not NVRTC 12 or 13; {}", found.display(), LIBRARY.remedy));
@@ -37,24 +39,30 @@ pub fn open() -> Result<Compiler, String> {
         sys::nvrtcGetNumSupportedArchs(&mut count);
         let mut architectures = vec![0; count as usize];
         sys::nvrtcGetSupportedArchs(architectures.as_mut_ptr());
-        let address = *library.get::<*const libc::c_void>("nvrtcVersion").map_err(|error| error.to_string())?;
+        let address = *library.get::<*const c_void>("nvrtcVersion").map_err(|error| error.to_string())?;
         (major, minor, architectures.into_iter().max().unwrap_or(0) as u32, address)
     };
     // The file in use may differ from the one found: cudarc prefers a `libnvrtc.so` on the loader's path.
-    // SAFETY: the struct is plain data, and the name is the loader's own string.
-    let path = unsafe {
-        let mut owner: libc::Dl_info = std::mem::zeroed();
-        let known = libc::dladdr(address, &mut owner) != 0;
-        if known { CStr::from_ptr(owner.dli_fname).to_string_lossy().into_owned().into() } else { found }
-    };
+    let path = crate::os::process::file_of(address.addr()).unwrap_or(found);
     let options = if major >= 13 { threaded_options } else { options };
     Ok(Compiler { version: format!("NVRTC {major}.{minor}"), path, newest, options, run: Box::new(run) })
 }
 
+/// The library that cudarc calls.
+#[cfg(feature = "cuda")]
+fn library_in_use(_found: &Path) -> Option<&'static Library> {
+    // SAFETY: loading NVRTC runs only its own initializers.
+    unsafe { sys::is_culib_present().then(|| sys::culib()) }
+}
+
+/// The application decides how cudarc reaches NVRTC. If it is linked, it is the one in this process, which was found.
+#[cfg(not(feature = "cuda"))]
+fn library_in_use(found: &Path) -> Option<&'static Library> {
+    libraries::open(found).ok()
+}
+
 fn options(target: &Target) -> Vec<String> {
-    // wgmma exists only in Hopper's own variant.
-    let variant = if target.sm == 90 { "a" } else { "" };
-    let architecture = format!("--gpu-architecture={}{variant}", target.name);
+    let architecture = format!("--gpu-architecture={}{}", target.name, target.row().variant);
     // 177 and 550 warn of the prelude's unused primitives.
     [&architecture, "--std=c++17", "--fmad=false", "--diag-suppress=177,550"].map(String::from).into()
 }

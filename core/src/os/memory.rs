@@ -5,7 +5,7 @@ use std::sync::Once;
 
 use memmap2::{Advice, MmapMut};
 
-use crate::cpu::topology::{System, mask_of};
+use super::topology::{System, mask_of};
 use crate::{Error, Result};
 
 const HUGE_PAGE_BYTES: usize = 2 << 20;

@@ -2,13 +2,13 @@
 
 #[cfg(feature = "hip")]
 pub mod amd;
-#[cfg(feature = "cuda")]
+#[cfg(feature = "cuda-linked")]
 mod nvrtc;
 
 use std::path::PathBuf;
 use std::sync::OnceLock;
 
-use super::driver::{Target, Vendor};
+use crate::target::{Target, Vendor};
 use crate::{Error, Result, disk};
 
 /// Turns source and options into an image, or into the compiler's complaint.
@@ -28,7 +28,7 @@ pub struct Compiler {
 pub fn find(vendor: Vendor) -> Result<&'static Compiler> {
     static FOUND: [OnceLock<Result<Compiler, String>>; 2] = [const { OnceLock::new() }; 2];
     let found = FOUND[vendor as usize].get_or_init(|| match vendor {
-        #[cfg(feature = "cuda")]
+        #[cfg(feature = "cuda-linked")]
         Vendor::Cuda => nvrtc::open(),
         #[cfg(feature = "hip")]
         Vendor::Hip => amd::open(),

@@ -1,6 +1,20 @@
-//! Argument structs are defined once, in Rust, and printed into the kernels.
+//! Everything that compiled kernels and the runtime agree on: argument structs, constants and plans.
+//!
+//! Argument structs are defined once, in Rust, and printed into the kernels. Bundles outlive releases, so
+//! `tests/bundles` fails when anything here changes.
+
+pub mod cpu;
+pub mod decode;
+pub mod prefill;
+pub mod step;
 
 use std::collections::BTreeMap;
+
+/// An address as GPU kernels see it.
+pub type DevicePtr = u64;
+
+/// What a GPU kernel leaves in the fault word when it meets an expert id out of range.
+pub const FAULT_BAD_ID: u32 = 1;
 
 /// A member of a [`KernelStruct`].
 #[derive(Clone, Copy, Debug)]

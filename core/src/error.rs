@@ -54,9 +54,3 @@ impl From<ftgen_formats::FormatError> for Error {
         Self::Model(error.to_string())
     }
 }
-
-impl From<ftgen_checkpoint::CheckpointError> for Error {
-    fn from(error: ftgen_checkpoint::CheckpointError) -> Self {
-        Self::Model(error.to_string())
-    }
-}

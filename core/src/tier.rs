@@ -5,8 +5,7 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-use super::features;
-use crate::{Error, Result};
+use crate::{Error, Result, features, os};
 
 /// An instruction set. Within an architecture, a later tier is preferred to an earlier one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -38,6 +37,7 @@ pub enum Arch {
 
 struct Row {
     name: &'static str,
+    arch: Arch,
     /// The tier whose features this one adds to.
     extends: Option<Tier>,
     /// LLVM's name of the baseline processor, which also chooses its scheduling model.
@@ -82,7 +82,12 @@ impl Tier {
             Self::Neon => ("neon", Some(Self::PortableArm), "generic", &["dotprod"]),
             Self::NeonI8mm => ("neon_i8mm", Some(Self::Neon), "generic", &["i8mm", "bf16"]),
         };
-        Row { name, extends, processor, adds }
+        let arch = match extends {
+            Some(base) => base.row().arch,
+            None if matches!(self, Self::Portable) => Arch::X86_64,
+            None => Arch::Aarch64,
+        };
+        Row { name, arch, extends, processor, adds }
     }
 
     pub const fn name(self) -> &'static str {
@@ -91,7 +96,7 @@ impl Tier {
 
     #[doc(hidden)]
     pub const fn arch(self) -> Arch {
-        if (self as u8) < Self::PortableArm as u8 { Arch::X86_64 } else { Arch::Aarch64 }
+        self.row().arch
     }
 
     #[doc(hidden)]
@@ -158,7 +163,7 @@ pub struct Machine {
 }
 
 impl Machine {
-    const THIS: Self = Self { arch: Arch::HOST, has: features::has, permit_tiles: features::permit_tiles };
+    const THIS: Self = Self { arch: Arch::HOST, has: features::has, permit_tiles: os::process::permit_tiles };
 
     fn lacks(&self, tier: Tier) -> Vec<&'static str> {
         tier.needs().filter(|feature| !(self.has)(feature)).collect()

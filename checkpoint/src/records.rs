@@ -1,0 +1,55 @@
+//! Layers whose records are already packed: in a file, or in memory after a hand-over.
+
+use std::ops::{Deref, Range};
+use std::sync::Arc;
+
+use ftgen_formats::RecordLayout;
+
+use crate::Result;
+use crate::error::require;
+use crate::file::LocalFile;
+
+/// A layer's records, one after another from a page boundary, in read-only memory that instances share.
+#[derive(Clone)]
+pub struct MappedLayer {
+    pub(crate) memory: Arc<dyn Deref<Target = [u8]> + Send + Sync>,
+    pub(crate) range: Range<usize>,
+}
+
+impl std::fmt::Debug for MappedLayer {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        formatter.debug_tuple("MappedLayer").field(&self.range).finish()
+    }
+}
+
+impl Deref for MappedLayer {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        &self.memory[self.range.clone()]
+    }
+}
+
+pub(crate) struct PackedFile {
+    pub file: LocalFile,
+    pub synthetic: bool,
+    pub layers: Vec<MappedLayer>,
+}
+
+impl PackedFile {
+    pub fn layer(&self, index: usize, layout: &RecordLayout) -> Result<MappedLayer> {
+        self.layers[index].chunks(layout.bytes).try_for_each(|record| check_record(layout, record))?;
+        Ok(self.layers[index].clone())
+    }
+
+    /// Reads past the mapping, whose pages would stay resident beside the copy.
+    pub fn copy_record(&self, index: usize, layout: &RecordLayout, expert: usize, record: &mut [u8]) -> Result<()> {
+        self.file.read_into((self.layers[index].range.start + expert * layout.bytes) as u64, record)?;
+        check_record(layout, record)
+    }
+}
+
+fn check_record(layout: &RecordLayout, record: &[u8]) -> Result<()> {
+    require!(layout.has_valid_orders(record), Malformed, "a column order is damaged; pack the model again");
+    Ok(())
+}

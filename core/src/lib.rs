@@ -1,0 +1,22 @@
+//! What the generator and the runtime share: the kernels' ABI, bundles, targets, the GPU compilers and the calls to
+//! the operating system.
+//!
+//! This crate is a part of ftgen. The stable interface is what `ftgen` and `ftgen-runtime` export.
+
+pub mod abi;
+pub mod bundle;
+pub mod compiler;
+pub mod disk;
+mod error;
+mod features;
+pub mod libraries;
+mod names;
+pub mod object;
+pub mod os;
+mod precision;
+pub mod target;
+pub mod tier;
+
+pub use bundle::Bundle;
+pub use error::{Error, Result};
+pub use precision::Precision;

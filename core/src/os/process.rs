@@ -1,0 +1,42 @@
+//! This process: its libraries, signals and permissions.
+
+use std::ffi::{CStr, OsStr, c_void};
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+
+/// Files that this process has mapped, such as its libraries.
+pub fn mapped_files() -> Vec<PathBuf> {
+    let maps = std::fs::read_to_string("/proc/self/maps").unwrap_or_default();
+    maps.lines().filter_map(|line| Some(line[line.find('/')?..].into())).collect()
+}
+
+/// The program or library that holds an address.
+pub fn file_of(address: usize) -> Option<PathBuf> {
+    // SAFETY: the struct is plain data, the address is not read, and the name is the loader's own string.
+    unsafe {
+        let mut owner: libc::Dl_info = std::mem::zeroed();
+        let known = libc::dladdr(address as *const c_void, &mut owner) != 0;
+        known.then(|| OsStr::from_bytes(CStr::from_ptr(owner.dli_fname).to_bytes()).into())
+    }
+}
+
+/// Lets a closed pipe end the process. Rust ignores that signal, which would make `ftgen emit | head` panic.
+pub fn die_of_closed_pipes() {
+    // SAFETY: the default action runs none of our code.
+    unsafe { libc::signal(libc::SIGPIPE, libc::SIG_DFL) };
+}
+
+/// Linux kills a process that touches AMX tiles without having asked. The grant covers all its threads.
+pub fn permit_tiles() -> Result<(), String> {
+    #[cfg(target_arch = "x86_64")]
+    {
+        const ARCH_REQ_XCOMP_PERM: libc::c_long = 0x1023;
+        const XFEATURE_XTILEDATA: libc::c_long = 18;
+        // SAFETY: the call takes no pointer.
+        if unsafe { libc::syscall(libc::SYS_arch_prctl, ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA) } != 0 {
+            let cause = std::io::Error::last_os_error();
+            return Err(format!("the OS did not grant AMX, which needs Linux 5.16 or later: {cause}"));
+        }
+    }
+    Ok(())
+}

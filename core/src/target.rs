@@ -1,0 +1,113 @@
+//! The GPU architectures that kernels are generated for.
+
+use crate::{Error, Result};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Vendor {
+    Cuda,
+    Hip,
+}
+
+impl Vendor {
+    /// The name of the target whose source suits every card of this vendor.
+    pub fn generic(self) -> &'static str {
+        match self {
+            Self::Cuda => "cuda",
+            Self::Hip => "hip",
+        }
+    }
+}
+
+/// `sm_90`, `gfx942`, or the generic `cuda` or `hip`.
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize)]
+pub struct Target {
+    pub vendor: Vendor,
+    pub name: String,
+    /// NVIDIA's compute capability times ten; 0 for `cuda` and for AMD.
+    pub sm: u32,
+    /// AMD's major generation, 9 (CDNA) to 12; 0 for `hip` and for NVIDIA.
+    pub gfx: u32,
+}
+
+/// The instructions that multiply matrices, as the generator tells them apart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum MatrixUnit {
+    /// Whatever the source finds when it is compiled, with the smallest tiles.
+    Basic,
+    /// A warp's `mma.sync` on bf16, fed by asynchronous copies.
+    Warp,
+    /// Four warps' `wgmma`, with registers handed from warp to warp.
+    Warpgroup,
+}
+
+/// What the generator and the runtime know of an architecture.
+#[derive(Clone, Copy, Debug)]
+pub struct Row {
+    /// The row holds from this compute capability up to the next row's.
+    from_sm: u32,
+    /// The shared memory that a block may have.
+    pub shared_bytes: usize,
+    /// The multiprocessors of a data-centre card, whose memory is fast enough to need deep rings of copies.
+    pub data_centre: Option<usize>,
+    pub matrix_unit: MatrixUnit,
+    /// A kernel can start while the one before it ends.
+    pub overlaps_launches: bool,
+    /// Follows the architecture's name where the matrix unit exists only in such a variant.
+    pub variant: &'static str,
+}
+
+const fn row(
+    from_sm: u32,
+    shared_kib: usize,
+    data_centre: Option<usize>,
+    matrix_unit: MatrixUnit,
+    overlaps_launches: bool,
+    variant: &'static str,
+) -> Row {
+    Row { from_sm, shared_bytes: shared_kib << 10, data_centre, matrix_unit, overlaps_launches, variant }
+}
+
+#[rustfmt::skip]
+const ROWS: &[Row] = &[
+    row(0,    64, None,      MatrixUnit::Basic,     false, ""),  // Turing, AMD and the generic targets
+    row(80,  163, Some(108), MatrixUnit::Warp,      false, ""),  // A100
+    row(86,   99, None,      MatrixUnit::Warp,      false, ""),  // RTX 30
+    row(87,  163, None,      MatrixUnit::Warp,      false, ""),  // Orin
+    row(88,   99, None,      MatrixUnit::Warp,      false, ""),  // RTX 40
+    row(90,  227, Some(132), MatrixUnit::Warpgroup, true,  "a"), // H100
+    row(100, 227, Some(148), MatrixUnit::Warp,      true,  ""),  // B200
+    row(110, 227, None,      MatrixUnit::Warp,      true,  ""),  // Thor
+    row(120,  99, None,      MatrixUnit::Warp,      true,  ""),  // RTX 50, and whatever comes later
+];
+
+impl Target {
+    pub fn row(&self) -> &'static Row {
+        ROWS.iter().rfind(|row| row.from_sm <= self.sm).expect("the first row starts at 0")
+    }
+
+    pub fn parse(name: &str) -> Result<Self> {
+        let target = |vendor, sm, gfx| Ok(Self { vendor, name: name.to_owned(), sm, gfx });
+        let number = |digits: &str| digits.parse::<u32>().ok().filter(|number| number.to_string() == digits);
+        let sm = name.strip_prefix("sm_").and_then(number);
+        // The last two characters are the minor version and the stepping, in hexadecimal.
+        let gfx = name
+            .strip_prefix("gfx")
+            .filter(|rest| rest.len() > 2 && rest.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f')))
+            .and_then(|rest| number(&rest[..rest.len() - 2]));
+        match (name, sm, gfx) {
+            ("cuda", ..) => target(Vendor::Cuda, 0, 0),
+            ("hip", ..) => target(Vendor::Hip, 0, 0),
+            (_, Some(sm @ 75..=999), _) => target(Vendor::Cuda, sm, 0),
+            (_, _, Some(gfx @ 9..=12)) => target(Vendor::Hip, 0, gfx),
+            _ => Err(Error::Input(format!(
+                "unknown GPU architecture {name:?}: expected sm_75 or later (such as sm_90), gfx9 to gfx12 (such as \
+                 gfx942 or gfx1100), cuda or hip"
+            ))),
+        }
+    }
+
+    pub fn is_generic(&self) -> bool {
+        self.name == self.vendor.generic()
+    }
+}
