@@ -53,7 +53,7 @@ pub fn load_with_progress(model: &Model, options: &Options, progress: &(dyn Fn(P
 /// Each key's schedule in this machine's profile.
 pub fn tuned_schedules(options: &Options, device: Option<&Device>) -> Result<impl Fn(&Key) -> Schedule + Sync + use<>> {
     let hardware = Hardware::new(options, device.map(|device| device.info().name.as_str()))?;
-    let (profile, options) = (Profile::load(), options.clone());
+    let (profile, options) = (Profile::for_options(options), options.clone());
     Ok(move |key: &Key| {
         let threads = profile.tuned_threads(&options, &key.problem, &hardware).unwrap_or(hardware.threads);
         Schedule::stored(profile.schedule(key, &Hardware { threads, ..hardware.clone() }), key)

@@ -20,9 +20,13 @@
 pub mod embed;
 #[doc(hidden)]
 pub mod kernels;
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub mod measure;
 
 pub use ftgen_runtime::{
-    Backend, Bundle, CacheStats, DeviceArray, DeviceStep, Dtype, Error, Experts, GpuReport, HostStep, Layer,
-    MemoryTensor, Model, ModelOptions, Options, Policy, Pools, Precision, Progress, Report, Result, Wait, cache,
+    Backend, Bundle, CacheStats, DeviceArray, DeviceStep, Dtype, Error, Experts, GpuReport, Handover, HostStep, Layer,
+    LayerConfig, MemoryTensor, Model, ModelOptions, OpenMp, Options, Policy, Pools, Precision, Progress, Report,
+    Result, Statistics, Step, Team, Threads, Wait, cache,
 };
 pub use kernels::{Targets, build, load, load_with_progress};

@@ -40,6 +40,10 @@ impl Config {
         [nested, self.top.get(key)].into_iter().flatten().find(|value| !value.is_null())
     }
 
+    pub fn quantization(&self) -> Option<&Value> {
+        self.get("quantization_config").or(self.get("compression_config"))
+    }
+
     fn parsed<'a, T>(&'a self, keys: &[&str], what: &str, parse: fn(&'a Value) -> Option<T>) -> Result<Option<T>> {
         let Some((key, value)) = keys.iter().find_map(|key| Some((key, self.get(key)?))) else { return Ok(None) };
         let wrong = || error!(Malformed, "{key} in config.json is {:.60}, not {what}", value.to_string());

@@ -35,6 +35,14 @@ pub(crate) trait Data: Send + Sync {
     /// A range that lies within the file. Copies rather than maps, so that the checkpoint never counts as resident.
     fn read(&self, offset: u64, len: usize) -> Result<Cow<'_, [u8]>>;
 
+    /// Whether [`Data::release`] gives memory back, after which the range cannot be read.
+    fn is_released_by_packing(&self) -> bool {
+        false
+    }
+
+    /// The range has been packed.
+    fn release(&self, _range: std::ops::Range<usize>) {}
+
     /// Where it lies on this machine, if it does.
     fn path(&self) -> Option<&Path> {
         None

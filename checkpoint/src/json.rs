@@ -20,8 +20,11 @@ pub(crate) fn find(folder: &dyn Folder, name: &str) -> Result<Option<Object>> {
 
 pub(crate) fn read(file: &dyn Data) -> Result<Object> {
     require!(file.len() <= MAX_BYTES as u64, Unsupported, "{} bytes of JSON; the limit is {MAX_BYTES}", file.len());
-    let text = quote_non_finite(&decode(&file.head(MAX_BYTES)?));
-    serde_json::from_str(&text).map_err(|cause| error!(Malformed, "not a JSON object: {cause}"))
+    parse(&decode(&file.head(MAX_BYTES)?))
+}
+
+pub(crate) fn parse(text: &str) -> Result<Object> {
+    serde_json::from_str(&quote_non_finite(text)).map_err(|cause| error!(Malformed, "not a JSON object: {cause}"))
 }
 
 /// Whether a file that starts like this is meant as a JSON object.

@@ -10,9 +10,12 @@ mod error;
 mod family;
 mod file;
 mod gguf;
+mod handover;
 #[cfg(feature = "hub")]
 mod hub;
+mod intake;
 mod json;
+mod layer_config;
 mod memory;
 mod model;
 mod open;
@@ -29,6 +32,8 @@ mod tensor;
 
 pub use error::{CheckpointError, Result};
 pub use family::{FAMILIES, Family};
+pub use handover::Handover;
+pub use layer_config::LayerConfig;
 pub use memory::MemoryTensor;
 pub use model::{Layer, Model, describe_numbers};
 pub use options::{ACTIVATIONS, ModelOptions};

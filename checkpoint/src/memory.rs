@@ -1,24 +1,31 @@
 //! A model made of tensors that an engine has already loaded.
 
 use std::borrow::Cow;
+use std::ops::Range;
 use std::sync::Arc;
 
 use crate::error::{error, require};
 use crate::family::UNKNOWN;
 use crate::file::Data;
+use crate::intake::Intake;
 use crate::model::MAX_LAYERS;
-use crate::plan::{Expectation, ExpertTensors, Outline};
+use crate::plan::{Expectation, Outline};
 use crate::quantization::Quantization;
 use crate::tensor::{Kind, Tensor};
 use crate::{Model, ModelOptions, Result};
 
+pub(crate) const NO_EXPERT_TENSOR: &str = "no tensor is named like an expert's, as layers.0.experts.down_proj is";
+
+type Release = dyn Fn(&[u8]) + Send + Sync;
+
 /// A tensor in the caller's memory, laid out as a checkpoint would store it.
 #[derive(Clone)]
 pub struct MemoryTensor {
-    name: String,
+    pub(crate) name: String,
     kind: Kind,
     shape: Vec<usize>,
     bytes: Arc<dyn AsRef<[u8]> + Send + Sync>,
+    release: Option<Arc<Release>>,
 }
 
 impl MemoryTensor {
@@ -28,10 +35,16 @@ impl MemoryTensor {
     /// - `shape` has its outermost dimension first.
     /// - `bytes` are read when experts are loaded, and dropped with the model.
     pub fn new(name: &str, kind: &str, shape: &[usize], bytes: impl AsRef<[u8]> + Send + Sync + 'static) -> Self {
-        Self { name: name.into(), kind: Kind::named(kind), shape: shape.into(), bytes: Arc::new(bytes) }
+        Self { name: name.into(), kind: Kind::named(kind), shape: shape.into(), bytes: Arc::new(bytes), release: None }
     }
 
-    fn checked(self) -> Result<Tensor> {
+    /// Has `release` called with each expert's share of the bytes as soon as loading has packed it, so that the caller
+    /// can give its pages back. The model can then be loaded only once.
+    pub fn released_by(self, release: impl Fn(&[u8]) + Send + Sync + 'static) -> Self {
+        Self { release: Some(Arc::new(release)), ..self }
+    }
+
+    pub(crate) fn checked(self) -> Result<Tensor> {
         let (name, kind, shape, bytes) =
             (self.name.clone(), self.kind.clone(), self.shape.clone(), self.len() as usize);
         let fits = matches!(kind, Kind::Other(_)) || kind.bytes(&shape) == Some(bytes);
@@ -52,6 +65,16 @@ impl Data for MemoryTensor {
     fn read(&self, offset: u64, len: usize) -> Result<Cow<'_, [u8]>> {
         Ok((*self.bytes).as_ref()[offset as usize..][..len].into())
     }
+
+    fn is_released_by_packing(&self) -> bool {
+        self.release.is_some()
+    }
+
+    fn release(&self, range: Range<usize>) {
+        if let Some(release) = &self.release {
+            release(&(*self.bytes).as_ref()[range]);
+        }
+    }
 }
 
 impl Model {
@@ -68,17 +91,11 @@ impl Model {
             weight_on_input: options.weight_on_input,
             expectation: Expectation::Dense,
         };
-        let tensors = tensors.into_iter().map(MemoryTensor::checked).collect::<Result<Vec<_>>>()?;
-        let tensors = ExpertTensors::sort(tensors, MAX_LAYERS)?;
-        require!(
-            !tensors.is_empty(),
-            NotFound,
-            "no tensor is named like an expert's, as layers.0.experts.down_proj is"
-        );
-        Self::from_plans(
-            "memory",
-            tensors.plan(&vec![outline; MAX_LAYERS], &UNKNOWN, Quantization::implied())?,
-            Vec::new(),
-        )
+        let mut intake = Intake::of([outline; MAX_LAYERS], &UNKNOWN);
+        for tensor in tensors {
+            intake.push(tensor.checked()?)?;
+        }
+        require!(!intake.is_empty(), NotFound, "{NO_EXPERT_TENSOR}");
+        Self::from_plans("memory", intake.settle(|_| Arc::new(Quantization::implied()))?, Vec::new())
     }
 }

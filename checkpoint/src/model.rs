@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use ftgen_formats::{LayerSpec, RecordLayout};
 use rayon::prelude::*;
@@ -40,6 +40,8 @@ pub(crate) enum Weights {
         plans: Vec<Plan>,
         /// Also those that hold no experts.
         shards: Vec<Arc<dyn Data>>,
+        /// By layer and expert, where packing releases the tensors: whether it has begun.
+        spent: Option<Vec<Vec<AtomicBool>>>,
     },
     Packed(PackedFile),
 }
@@ -72,8 +74,11 @@ impl Model {
         plans: Vec<(Layer, Plan)>,
         shards: Vec<Arc<dyn Data>>,
     ) -> Result<Self> {
-        let (layers, plans) = plans.into_iter().unzip();
-        Self::new(architecture, layers, Weights::Stored { plans, shards })
+        let (layers, plans): (Vec<_>, Vec<_>) = plans.into_iter().unzip();
+        let unspent = |layer: &Layer| (0..layer.spec.experts).map(|_| AtomicBool::new(false)).collect();
+        let released = plans.iter().flat_map(Plan::files).any(|file| file.is_released_by_packing());
+        let spent = released.then(|| layers.iter().map(unspent).collect());
+        Self::new(architecture, layers, Weights::Stored { plans, shards, spent })
     }
 
     pub(crate) fn new(architecture: &str, layers: Vec<Layer>, weights: Weights) -> Result<Self> {
@@ -110,7 +115,7 @@ impl Model {
 
     /// The files that hold these layers, each once. The whole model has every shard, so that it opens offline.
     fn files(&self, indices: BTreeSet<usize>) -> Vec<&Arc<dyn Data>> {
-        let Weights::Stored { plans, shards } = &self.weights else { return Vec::new() };
+        let Weights::Stored { plans, shards, .. } = &self.weights else { return Vec::new() };
         if indices.len() == plans.len() {
             return shards.iter().collect();
         }
@@ -144,9 +149,22 @@ impl Model {
                 layout.synthesize(seed.rotate_left(32) ^ (number << 16 | expert) as u64, record);
                 Ok(())
             }
-            Weights::Stored { plans, .. } => plans[index].pack(spec, layout, expert, record),
+            Weights::Stored { plans, spent: None, .. } => plans[index].pack(spec, layout, expert, record),
+            Weights::Stored { plans, spent: Some(spent), .. } => {
+                let again = spent[index][expert].swap(true, Ordering::Relaxed);
+                require!(!again, BadOptions, "weights that were handed over can be loaded once; hand them over again");
+                plans[index].pack(spec, layout, expert, record)?;
+                plans[index].release(expert, spec.experts);
+                Ok(())
+            }
             Weights::Packed(file) => file.copy_record(index, layout, expert, record),
         }
+    }
+
+    /// The memory that packing every expert gives back.
+    pub fn bytes_freed_by_packing(&self) -> u64 {
+        let Weights::Stored { plans, .. } = &self.weights else { return 0 };
+        plans.iter().flat_map(Plan::files).filter(|file| file.is_released_by_packing()).map(|file| file.len()).sum()
     }
 
     /// The layer's records in place, if the model is a packed file.

@@ -1,4 +1,4 @@
-//! Sorts a checkpoint's tensors into layers, works out each layer's spec, and packs its experts.
+//! Works out a layer's spec from its tensors, and packs its experts.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -7,12 +7,11 @@ use ftgen_formats::{Activation, LayerSpec, MatrixSpec, Projection, RecordLayout}
 
 use crate::container::{Container, Matrix};
 use crate::error::{error, require};
-use crate::family::Family;
 use crate::file::Data;
 use crate::quantization::Quantization;
 use crate::reader::Reader;
-use crate::tensor::{Holds, Place, Tensor, split_layer};
-use crate::{CheckpointError, Layer, Result};
+use crate::tensor::{Holds, Tensor, sibling_name};
+use crate::{CheckpointError, Result};
 
 /// What a configuration says of a layer.
 #[derive(Clone, Copy, Debug)]
@@ -37,6 +36,14 @@ pub(crate) enum Expectation {
 }
 
 impl Outline {
+    /// The layer in the smallest format. It bounds every size before any is computed with.
+    pub fn geometry(&self) -> Result<LayerSpec> {
+        let smallest = MatrixSpec::named("q1_0")?;
+        let geometry = self.spec((self.activation.is_gated().then(|| smallest.clone()), smallest.clone(), smallest));
+        geometry.validate()?;
+        Ok(geometry)
+    }
+
     /// With matrices in these formats.
     pub fn spec(&self, (gate, up, down): (Option<MatrixSpec>, MatrixSpec, MatrixSpec)) -> LayerSpec {
         let Self { hidden, top_k, activation, weight_on_input, .. } = *self;
@@ -46,93 +53,27 @@ impl Outline {
 }
 
 /// Each stored matrix's tensors by suffix, under what it holds and whose it is.
-type Matrices = BTreeMap<(Holds, Option<usize>), Vec<(String, Tensor)>>;
-
-/// The routed experts' tensors, by layer.
-pub(crate) struct ExpertTensors(BTreeMap<usize, Matrices>);
-
-impl ExpertTensors {
-    /// Layers from `layers` up are draft layers, and no part of the main stack.
-    pub fn sort(tensors: impl IntoIterator<Item = Tensor>, layers: usize) -> Result<Self> {
-        let mut sorted = BTreeMap::<_, Matrices>::new();
-        for tensor in tensors {
-            let Some((layer, name)) = split_layer(&tensor.name).filter(|(layer, _)| *layer < layers) else { continue };
-            let place = Place::of(name).map_err(|error| error.within(format_args!("the tensor {:?}", tensor.name)))?;
-            let Some(Place { expert, holds, suffix }) = place else { continue };
-            require!(!tensor.shape.contains(&0), Malformed, "the tensor {:?} is empty", tensor.name);
-            let siblings = sorted.entry(layer).or_default().entry((holds, expert)).or_default();
-            if let Some((_, twin)) = siblings.iter().find(|(other, _)| other == suffix) {
-                return Err(error!(
-                    Malformed,
-                    "the tensors {:?} and {:?} claim the same place", twin.name, tensor.name
-                ));
-            }
-            siblings.push((suffix.to_owned(), tensor));
-        }
-        sorted.values_mut().flat_map(Matrices::values_mut).for_each(|siblings| siblings.sort_by(|a, b| a.0.cmp(&b.0)));
-        Ok(Self(sorted))
-    }
-
-    pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
-    }
-
-    /// Whether some matrix has more than its weights and its bias.
-    pub fn are_quantized(&self) -> bool {
-        let mut tensors = self.0.values().flat_map(Matrices::values).flatten();
-        tensors.any(|(suffix, _)| suffix != "weight" && suffix != "bias")
-    }
-
-    pub fn plan(
-        mut self,
-        outlines: &[Outline],
-        family: &Family,
-        quantization: Quantization,
-    ) -> Result<Vec<(Layer, Plan)>> {
-        let (quantization, mut plans) = (Arc::new(quantization), Vec::new());
-        for (number, outline) in outlines.iter().enumerate() {
-            let Some(matrices) = self.0.remove(&number) else {
-                let needed = outline.expectation == Expectation::Experts;
-                require!(
-                    !needed,
-                    NotFound,
-                    "layer {number} should have experts, but their tensors are missing from every shard"
-                );
-                continue;
-            };
-            let Family { transposed, interleaved, .. } = *family;
-            let mut plan = Plan { matrices, quantization: quantization.clone(), transposed, interleaved };
-            let spec = plan.settle(*outline).map_err(|error| error.within(format_args!("layer {number}")))?;
-            plans.push((Layer { number, spec }, plan));
-        }
-        Ok(plans)
-    }
-}
+pub(crate) type Matrices = BTreeMap<(Holds, Option<usize>), Vec<(String, Tensor)>>;
 
 /// How to read one layer.
 pub(crate) struct Plan {
-    matrices: Matrices,
-    quantization: Arc<Quantization>,
-    transposed: bool,
-    interleaved: bool,
+    pub matrices: Matrices,
+    pub quantization: Arc<Quantization>,
+    pub transposed: bool,
+    pub interleaved: bool,
 }
 
 impl Plan {
     /// Finds the geometry, the orientation and the formats.
-    fn settle(&mut self, mut outline: Outline) -> Result<LayerSpec> {
+    pub fn settle(&mut self, mut outline: Outline) -> Result<LayerSpec> {
         let down = self.matrices.range((Holds::Down, None)..(Holds::GateAndUp, None)).next_back();
-        let (&(_, last_expert), tensors) =
-            down.ok_or_else(|| error!(NotFound, "the down matrices' tensors are missing"))?;
+        let (&(_, last_expert), tensors) = down.ok_or_else(|| self.missing(Projection::Down, 0))?;
         let (_, weights) = tensors.iter().max_by_key(|(_, tensor)| tensor.shape.len()).expect("a matrix has a tensor");
         let stored_experts = last_expert.map_or(weights.shape.first().copied(), |last| last.checked_add(1));
         outline.intermediate = outline.intermediate.or(weights.shape.last().copied());
         outline.experts = outline.experts.or(stored_experts);
 
-        // Bounds every size before any is computed with.
-        let smallest = MatrixSpec::named("q1_0")?;
-        let geometry =
-            outline.spec((outline.activation.is_gated().then(|| smallest.clone()), smallest.clone(), smallest));
-        geometry.validate()?;
+        let geometry = outline.geometry()?;
         self.refuse_strays(&geometry)?;
         self.formats(&geometry).or_else(|error| {
             self.transposed = !self.transposed;
@@ -204,13 +145,34 @@ impl Plan {
     }
 
     fn missing(&self, projection: Projection, expert: usize) -> CheckpointError {
-        let neighbour = self.matrices.iter().max_by_key(|((_, own), _)| *own == Some(expert));
-        let neighbour = neighbour.map_or("", |(_, tensors)| &tensors[0].1.name);
+        let likeness = |&(holds, own): &(Holds, Option<usize>)| (own == Some(expert), holds == projection.into());
+        let (&(_, own), tensors) =
+            self.matrices.iter().max_by_key(|(key, _)| likeness(key)).expect("a layer has a tensor");
+        let (_, neighbour) = tensors.iter().max_by_key(|(_, tensor)| tensor.bytes).expect("a matrix has a tensor");
+        let name = sibling_name(&neighbour.name, own.map(|own| (own, expert)), projection);
         error!(
             NotFound,
-            "a tensor is missing: expert {expert} has no {} matrix beside {neighbour:?}",
-            projection.name()
+            "a tensor is missing: expert {expert} has no {} matrix beside {:?}; it would be {name:?}",
+            projection.name(),
+            neighbour.name
         )
+    }
+
+    /// Tells the tensors that an expert's share of them will not be read again.
+    pub fn release(&self, expert: usize, experts: usize) {
+        let keys = Holds::ALL.into_iter().flat_map(|holds| [(holds, Some(expert)), (holds, None)]);
+        for (&(_, own), tensors) in keys.filter_map(|key| self.matrices.get_key_value(&key)) {
+            for (_, tensor) in tensors {
+                let share = tensor.bytes / experts;
+                match own {
+                    Some(_) => tensor.file.release(0..tensor.bytes),
+                    None if tensor.shape.first() == Some(&experts) => {
+                        tensor.file.release(expert * share..(expert + 1) * share)
+                    }
+                    None => {}
+                }
+            }
+        }
     }
 
     /// With repeats.

@@ -11,7 +11,7 @@ use crate::config::Config;
 use crate::error::{error, require};
 use crate::family::UNKNOWN;
 use crate::file::{Data, Folder, MAX_SHARDS};
-use crate::plan::ExpertTensors;
+use crate::intake::Intake;
 use crate::quantization::{Quantization, SIDE_FILES};
 use crate::tensor::{Kind, Tensor};
 use crate::{Model, ModelOptions, Result, json};
@@ -31,10 +31,11 @@ pub(crate) fn open(folder: &dyn Folder, others: &[String], options: &ModelOption
     let read = |file: &Arc<dyn Data>| read_header(file).map_err(|error| error.within(file.name()));
     let tensors = shards.par_iter().map(read).collect::<Vec<_>>();
     let tensors = tensors.into_iter().collect::<Result<Vec<_>>>()?;
-    let tensors = ExpertTensors::sort(tensors.into_iter().flatten(), outlines.len())?;
-    let quantization = if tensors.are_quantized() { quantization(folder, &config)? } else { Quantization::default() };
-    let plans = tensors.plan(&outlines, config.family.unwrap_or(&UNKNOWN), quantization)?;
-    Model::from_plans(&config.architecture, plans, shards)
+    let mut intake = Intake::of(outlines, config.family.unwrap_or(&UNKNOWN));
+    intake.push_all(tensors.into_iter().flatten())?;
+    let quantized = intake.quantized_layers().next().is_some();
+    let quantization = Arc::new(if quantized { quantization(folder, &config)? } else { Quantization::default() });
+    Model::from_plans(&config.architecture, intake.settle(|_| quantization.clone())?, shards)
 }
 
 fn shards(folder: &dyn Folder, others: &[String]) -> Result<Vec<Arc<dyn Data>>> {
@@ -92,7 +93,7 @@ fn read_header(file: &Arc<dyn Data>) -> Result<Vec<Tensor>> {
 }
 
 fn quantization(folder: &dyn Folder, config: &Config) -> Result<Quantization> {
-    if let Some(own) = config.get("quantization_config").or(config.get("compression_config")) {
+    if let Some(own) = config.quantization() {
         return Quantization::new(own);
     }
     let side = SIDE_FILES.iter().find_map(|name| json::find(folder, name).transpose()).transpose()?;

@@ -90,6 +90,10 @@ pub(crate) enum Holds {
     GateAndUp,
 }
 
+impl Holds {
+    pub const ALL: [Self; 4] = [Self::Gate, Self::Up, Self::Down, Self::GateAndUp];
+}
+
 impl From<Projection> for Holds {
     fn from(projection: Projection) -> Self {
         [Self::Gate, Self::Up, Self::Down][projection as usize]
@@ -132,6 +136,27 @@ pub(crate) fn split_layer(name: &str) -> Option<(usize, &str)> {
         stack.split_terminator('.').all(|word| STACK_WORDS.contains(&word)).then_some(numbered)
     })?;
     split_number(numbered)
+}
+
+/// The name of another matrix, in the spelling of an expert tensor's. `experts` has that tensor's number and the
+/// other's, unless they are stacked.
+pub(crate) fn sibling_name(name: &str, experts: Option<(usize, usize)>, projection: Projection) -> String {
+    let Some((_, rest)) = split_layer(name) else { return name.to_owned() };
+    let (layer, mut rest) = (&name[..name.len() - rest.len()], rest.to_owned());
+    if let Some((own, other)) = experts {
+        rest = rest.replacen(&format!(".{own}."), &format!(".{other}."), 1);
+    }
+    for stems in [&STEMS[..4], &STEMS[4..], &GRANITE_STEMS, &GGUF_STEMS] {
+        let stem_for = |wanted| stems.iter().find(|(_, holds)| *holds == wanted);
+        let own = stems.iter().find(|(stem, _)| rest.contains(stem));
+        // Stacked safetensors merge gate and up, unless one of the two stands beside.
+        let merged = experts.is_none() && own.is_some_and(|own| own.0 == "down_proj") && projection != Projection::Down;
+        let other = stem_for(projection.into()).filter(|_| !merged).or(stem_for(Holds::GateAndUp));
+        if let Some(((own, _), (other, _))) = own.zip(other) {
+            return format!("{layer}{}", rest.replacen(own, other, 1));
+        }
+    }
+    format!("{layer}{rest}")
 }
 
 fn split_number(name: &str) -> Option<(usize, &str)> {

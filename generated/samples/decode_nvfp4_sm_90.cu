@@ -290,20 +290,18 @@ DEVICE float activate(float gate, float up) {
     return as_float(v32);
 }
 
-// ---- Operands: what a word of weights and a word of inputs hold, and their dot product ----
+// ---- Decode's primitives: a warp's matrix product, and copies that complete in groups ----
+// MMA adds A * B to c[4], where A is 16 rows of eight words and B is eight words of 8 columns. With g = lane / 4 and
+// t = lane % 4:
 //
-// Lane 4g + t of a warp holds rows 2g and 2g + 1 of tile t. Tensor cores would sum over t, so their B operand is made
-// block-diagonal: only the lanes with g / 2 == t feed it, which sends tile t's products to columns 2t and 2t + 1, and
-// those come back to the lanes that hold the tile. One mma is thus eight dot products in every lane: two words of two
-// rows by two inputs.
+//   a0, a1      word t of rows g and g + 8          a2, a3    word t + 4 of the same rows
+//   b0, b1      words t and t + 4 of column g
+//   c[2h + e]   row g + 8h times column 2t + e
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
 #define HAS_TENSOR_CORES 1
 #else
 #define HAS_TENSOR_CORES 0
 #endif
-
-// Sets of B registers that take turns, so that a load need not wait for the product before it.
-constexpr int FEEDS = 4;
 
 #ifdef EMULATED
 // A twin, so that the tests run the tensor cores' data flow.
@@ -321,6 +319,43 @@ struct Fragments { u32 a[4], b[2]; };
 #else
 #define MMA(shape_and_types, constraint)
 #endif
+
+#if HAS_TENSOR_CORES && !defined(EMULATED)
+DEVICE u32 shared_offset(const void* p) { return u32(__cvta_generic_to_shared(p)); }
+
+// The other lanes keep their zeros. Loading zeros instead would double the load's cycles in shared memory.
+DEVICE void load_shared_if(bool wanted, uint4& v, const uint4* p, int index) {
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0; @p ld.shared.v4.u32 { %0, %1, %2, %3 }, [%4]; }"
+                 : "+r"(v.x), "+r"(v.y), "+r"(v.z), "+r"(v.w) : "r"(shared_offset(p) + 16 * index), "r"(u32(wanted)));
+}
+
+// Copies 16 bytes, or fills them with zeros without reading. Commits end groups of copies, which complete in order.
+DEVICE void begin_copy(uint4* to, const void* from, bool read = true) {
+    asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" :: "r"(shared_offset(to)), "l"(from), "r"(read ? 16 : 0) : "memory");
+}
+// A store that never happens, though ptxas cannot tell, keeps it from putting off the work on these words.
+DEVICE void compute_now(u32 a, u32 b, u32 c, u32 d) {
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.volatile.shared.v4.u32 [%0], { %1, %2, %3, %4 }; }" :: "r"(threadIdx.y), "r"(a), "r"(b), "r"(c), "r"(d));
+}
+DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+template <int PENDING> DEVICE void await_copies() { asm volatile("cp.async.wait_group %0;" :: "n"(PENDING) : "memory"); }
+#else
+DEVICE void load_shared_if(bool wanted, uint4& v, const uint4* p, int index) { if (wanted) v = p[index]; }
+DEVICE void begin_copy(uint4* to, const void* from, bool read = true) { *to = read ? *(const uint4*)from : uint4{0, 0, 0, 0}; }
+DEVICE void compute_now(u32, u32, u32, u32) {}
+DEVICE void commit_copies() {}
+template <int PENDING> DEVICE void await_copies() {}
+#endif
+
+// ---- Operands: what a word of weights and a word of inputs hold, and their dot product ----
+//
+// Lane 4g + t of a warp holds rows 2g and 2g + 1 of tile t. Tensor cores would sum over t, so their B operand is made
+// block-diagonal: only the lanes with g / 2 == t feed it, which sends tile t's products to columns 2t and 2t + 1, and
+// those come back to the lanes that hold the tile. One mma is thus eight dot products in every lane: two words of two
+// rows by two inputs.
+
+// Sets of B registers that take turns, so that a load need not wait for the product before it.
+constexpr int FEEDS = 4;
 
 // Unsigned codes by signed inputs. Sums start at the bits of 1.5 * 2^23 and stay within 2^20 of them, so they are
 // floats already: subtracting BIAS converts them, at four times the rate of a conversion.
@@ -384,33 +419,6 @@ struct Single : FloatSums {
     DEVICE u32 encode(float x) { return as_bits(x); }
     DEVICE float value(u32 code) { return as_float(code); }
 };
-
-#if HAS_TENSOR_CORES && !defined(EMULATED)
-DEVICE u32 shared_offset(const void* p) { return u32(__cvta_generic_to_shared(p)); }
-
-// The other lanes keep their zeros. Loading zeros instead would double the load's cycles in shared memory.
-DEVICE void load_shared_if(bool wanted, uint4& v, const uint4* p, int index) {
-    asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0; @p ld.shared.v4.u32 { %0, %1, %2, %3 }, [%4]; }"
-                 : "+r"(v.x), "+r"(v.y), "+r"(v.z), "+r"(v.w) : "r"(shared_offset(p) + 16 * index), "r"(u32(wanted)));
-}
-
-// Copies 16 bytes, or fills them with zeros without reading. Commits end groups of copies, which complete in order.
-DEVICE void begin_copy(uint4* to, const void* from, bool read = true) {
-    asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" :: "r"(shared_offset(to)), "l"(from), "r"(read ? 16 : 0) : "memory");
-}
-// A store that never happens, though ptxas cannot tell, keeps it from putting off the work on these words.
-DEVICE void compute_now(u32 a, u32 b, u32 c, u32 d) {
-    asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.volatile.shared.v4.u32 [%0], { %1, %2, %3, %4 }; }" :: "r"(threadIdx.y), "r"(a), "r"(b), "r"(c), "r"(d));
-}
-DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
-template <int PENDING> DEVICE void await_copies() { asm volatile("cp.async.wait_group %0;" :: "n"(PENDING) : "memory"); }
-#else
-DEVICE void load_shared_if(bool wanted, uint4& v, const uint4* p, int index) { if (wanted) v = p[index]; }
-DEVICE void begin_copy(uint4* to, const void* from, bool read = true) { *to = read ? *(const uint4*)from : uint4{0, 0, 0, 0}; }
-DEVICE void compute_now(u32, u32, u32, u32) {}
-DEVICE void commit_copies() {}
-template <int PENDING> DEVICE void await_copies() {}
-#endif
 
 // A constant that the compiler cannot see, and so does not copy to a register before each use. Blocks have one dimension.
 DEVICE u32 in_register(u32 constant) { return constant + threadIdx.y; }

@@ -128,8 +128,7 @@ impl CacheKernels {
         let proved = proof::choose(&self.kernels, Some(self.options.wait))?;
         proved.fallbacks.iter().for_each(|fallback| tracing::warn!("{fallback}"));
         let (wait, hidden) = (proved.wait.unwrap_or_default(), self.hidden.clone());
-        let handshake =
-            Handshake::new(&self.kernels, self.capacity, hidden, wait, self.options.deadline(), Box::new(work))?;
+        let handshake = Handshake::for_rows(&self.kernels, self.capacity, hidden, wait, self.options.deadline(), work)?;
         self.cpu = Some((handshake, proved));
         Ok(wait)
     }

@@ -9,7 +9,7 @@ use crate::gpu::cache::sizing::CacheSize;
 use crate::load::{self, Progress};
 use crate::setup::Setup;
 use crate::store::Records;
-use crate::{Bundle, DeviceStep, Error, HostStep, Layer, Model, Options, Report, Result};
+use crate::{Bundle, DeviceStep, Error, HostStep, Layer, Model, Options, Report, Result, Statistics, Step, Threads};
 
 /// A model's expert layers, loaded and ready to run. Instances share nothing, so a process may hold several.
 pub struct Experts {
@@ -18,6 +18,8 @@ pub struct Experts {
     records: Vec<Arc<Records>>,
     /// The part of the report that never changes.
     report: Report,
+    steps: u64,
+    tokens: u64,
 }
 
 enum Engine {
@@ -58,15 +60,15 @@ impl Experts {
         bundle: &Bundle,
         progress: &(dyn Fn(Progress) + Sync),
     ) -> Result<Self> {
-        let numbers = model.chosen_layers(&setup.options)?.into_iter().map(|layer| layer.number);
-        let layers = numbers.zip(load::records(model, &setup.options, progress)?).collect();
+        let numbers = model.chosen_layers(&setup.asked)?.into_iter().map(|layer| layer.number);
+        let layers = numbers.zip(load::records(model, &setup.options(), progress)?).collect();
         Self::assemble(setup, layers, bundle)
     }
 
     /// `layers` holds (number, records), in rising order.
     #[doc(hidden)]
     pub fn assemble(setup: Setup, layers: Vec<(usize, Arc<Records>)>, bundle: &Bundle) -> Result<Self> {
-        let options = &setup.options;
+        let options = &setup.options();
         let (layers, records): (_, Vec<_>) =
             layers.into_iter().map(|(number, records)| (Layer::new(number, &records.spec), records)).unzip();
         let mut report = Report {
@@ -87,12 +89,12 @@ impl Experts {
             (None, Some(cpu)) => Engine::Cpu(Box::new(cpu)),
             (Some(device), cpu) => {
                 let mut gpu = GpuExecutor::new(&device, bundle, records.clone(), cpu, options)?;
-                setup.fetch_fraction.map_or(Ok(()), |fraction| gpu.start_split(fraction))?;
+                setup.decided.fetch_fraction.map_or(Ok(()), |fraction| gpu.start_split(fraction))?;
                 Engine::Gpu(Box::new(gpu))
             }
             _ => return Err(Error::Input(format!("the backend {} needs a GPU", report.backend))),
         };
-        Ok(Self { engine, layers, records, report })
+        Ok(Self { engine, layers, records, report, steps: 0, tokens: 0 })
     }
 
     /// The loaded layers, in rising order of their numbers.
@@ -113,36 +115,73 @@ impl Experts {
     /// Writes each token's weighted sum over its experts to `y`, `[tokens, hidden]`. It takes host memory on every
     /// backend, and any number of tokens.
     pub fn forward(&mut self, layer: usize, step: &HostStep, y: &mut [f32]) -> Result<()> {
+        self.forward_on(Threads::default(), layer, step, y)
+    }
+
+    /// [`Experts::forward`] on some of the instance's threads, or on an engine's. Only the `cpu` backend heeds them.
+    pub fn forward_on(&mut self, threads: Threads, layer: usize, step: &HostStep, y: &mut [f32]) -> Result<()> {
         let index = self.index_of(layer)?;
         if y.len() != step.x.len() {
             return Err(Error::Input(format!("y has {} values, and x has {}", y.len(), step.x.len())));
         }
         match &mut self.engine {
-            Engine::Cpu(cpu) => cpu.run(&self.records[index], step, Output::Tokens(y)),
-            Engine::Gpu(gpu) => gpu.run_host(index, step, y),
+            Engine::Cpu(cpu) => cpu.run_on(threads, &self.records[index], step, Output::Tokens(y))?,
+            Engine::Gpu(gpu) => gpu.run_host(index, step, y)?,
         }
+        self.count(y.len() / self.layers[index].hidden);
+        Ok(())
+    }
+
+    /// [`Experts::forward`] for arrays of any type and stride, in host memory.
+    ///
+    /// # Safety
+    ///
+    /// The arrays have the step's shapes. During the call, nothing else uses `y` or writes the others.
+    pub unsafe fn run(&mut self, layer: usize, step: &Step) -> Result<()> {
+        let Layer { hidden, experts, .. } = *self.layer(layer)?;
+        // SAFETY: the caller vouches for the arrays.
+        unsafe { step.on_host(hidden, experts, |host, y| self.forward_on(step.threads, layer, host, y)) }
+    }
+
+    /// [`Experts::start`] for contiguous arrays.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Experts::start`].
+    pub unsafe fn submit(&mut self, layer: usize, step: &DeviceStep, stream: *mut c_void) -> Result<()> {
+        // SAFETY: the two have one contract.
+        unsafe { self.start(layer, &Step::from(*step), stream) }
     }
 
     /// Starts a step whose arrays are in GPU memory, on the caller's CUDA or HIP stream. Follow it with
     /// [`Experts::wait`]; what the caller puts on the stream in between, such as a shared expert, overlaps the CPU's
     /// share. A decode step allocates nothing, never blocks the host, and can be captured in a graph.
     ///
+    /// Steps may come on different streams: each waits for the one before.
+    ///
     /// # Safety
     ///
     /// `stream` is a live stream of this instance's context, or null. The arrays have the step's shapes and stay valid
-    /// until the stream has passed the wait, in every replay. No graph that holds a step is replayed after this
-    /// instance is dropped or its cache resized.
-    pub unsafe fn submit(&mut self, layer: usize, step: &DeviceStep, stream: *mut c_void) -> Result<()> {
+    /// until the stream has passed the wait, in every replay. The instance does not see a graph's replays, so the caller
+    /// keeps them from overlapping its other steps, and replays none after it is dropped or its cache resized.
+    pub unsafe fn start(&mut self, layer: usize, step: &Step, stream: *mut c_void) -> Result<()> {
         let (index, gpu) = (self.index_of(layer)?, self.gpu()?);
-        // SAFETY: the caller's promise.
-        unsafe { gpu.submit(index, step, &gpu.device().adopt_stream(stream as usize)) }
+        // SAFETY: the caller vouches for the stream, the arrays and the replays.
+        unsafe { gpu.submit_strided(index, step, &gpu.device().adopt_stream(stream as usize)) }?;
+        self.count(step.tokens);
+        Ok(())
+    }
+
+    fn count(&mut self, tokens: usize) {
+        self.steps += 1;
+        self.tokens += tokens as u64;
     }
 
     /// Makes the stream wait for the submitted step and complete its `y`.
     ///
     /// # Safety
     ///
-    /// `stream` is the one given to [`Experts::submit`].
+    /// `stream` is the one on which the step was started.
     pub unsafe fn wait(&mut self, stream: *mut c_void) -> Result<()> {
         let gpu = self.gpu()?;
         // SAFETY: the caller's promise.
@@ -166,11 +205,18 @@ impl Experts {
 
     /// With a GPU, it reads the cache's counters: do not call it while a stream is being captured.
     pub fn report(&mut self) -> Result<Report> {
-        let mut report = self.report.clone();
+        let mut report = Report { steps: self.steps, ..self.report.clone() };
         if let Engine::Gpu(gpu) = &self.engine {
             report.fallbacks.append(&mut report.gpu.insert(gpu.report()?).fallbacks);
         }
         Ok(report)
+    }
+
+    /// The counters of the report. Like it, it must not be called while a stream is being captured.
+    pub fn statistics(&mut self) -> Result<Statistics> {
+        let cache = self.report()?.gpu.map(|gpu| gpu.total).unwrap_or_default();
+        let (hits, misses, fetched) = (cache.active - cache.missing, cache.missing, cache.fetched);
+        Ok(Statistics { steps: self.steps, tokens: self.tokens, hits, misses, fetched })
     }
 
     #[doc(hidden)]

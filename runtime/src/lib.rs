@@ -9,6 +9,7 @@ pub mod cpu;
 mod experts;
 #[doc(hidden)]
 pub mod gpu;
+mod handover;
 #[doc(hidden)]
 pub mod load;
 mod model;
@@ -24,16 +25,22 @@ pub mod setup;
 pub mod step;
 #[doc(hidden)]
 pub mod store;
+mod strided;
+mod threads;
 
+pub use cpu::OpenMp;
 pub use experts::Experts;
-pub use ftgen_checkpoint::{MemoryTensor, ModelOptions};
+pub use ftgen_checkpoint::{LayerConfig, MemoryTensor, ModelOptions};
 pub use ftgen_core::{Bundle, Error, Precision, Result};
 #[doc(hidden)]
 pub use ftgen_core::{abi, bundle, disk, kernel_struct, os::memory};
 pub use gpu::GpuReport;
 pub use gpu::step::abi::Stats as CacheStats;
+pub use handover::Handover;
 pub use load::Progress;
 pub use model::{Layer, Model};
 pub use options::{Backend, Options, Policy, Pools, Wait};
-pub use report::Report;
+pub use report::{Report, Statistics};
 pub use step::{DeviceArray, DeviceStep, Dtype, HostStep};
+pub use strided::Step;
+pub use threads::{Team, Threads};

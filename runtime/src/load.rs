@@ -46,7 +46,7 @@ pub fn records(model: &Model, options: &Options, progress: &(dyn Fn(Progress) + 
         total += if mapping.is_some() { 0 } else { bytes };
         mappings.push(mapping);
     }
-    check_fit(total, memory::available())?;
+    check_fit(total.saturating_sub(checkpoint.bytes_freed_by_packing()), memory::available())?;
     let numbers: Vec<_> = layers.iter().map(|layer| layer.number).collect();
     checkpoint.download(&numbers, &|done, total| progress(Progress { stage: "downloading", done, total }))?;
 
@@ -68,26 +68,7 @@ pub fn records(model: &Model, options: &Options, progress: &(dyn Fn(Progress) + 
     layers.into_iter().zip(mappings).map(|layer| load(layer).map(Arc::new)).collect()
 }
 
-/// [`records`] for benchmarks: a synthetic model repeats a few experts, which is far quicker to make.
-pub fn cold_records(model: &Model, options: &Options) -> Result<Vec<Arc<Records>>> {
-    if !model.checkpoint.is_synthetic() {
-        return records(model, options, &|_| {});
-    }
-    let (layers, nodes) = (model.chosen_layers(options)?, Placement::from(options).resolve()?.nodes);
-    check_fit(layers.iter().map(|layer| owned_bytes(&layer.spec, options)).sum::<Result<_>>()?, memory::available())?;
-    let repeat = |Layer { number, spec }: &Layer| {
-        let few = Records::build(spec, 0..spec.experts.min(5), |expert, record| {
-            Ok(model.checkpoint.pack_expert(*number, expert, record)?)
-        })?;
-        Records::build_on(&nodes, spec, owned(spec, options)?, |expert, record| {
-            record.copy_from_slice(few.record(expert % few.owned.len()));
-            Ok(())
-        })
-    };
-    layers.into_iter().map(|layer| repeat(layer).map(Arc::new)).collect()
-}
-
-fn check_fit(needed: u64, available: Option<u64>) -> Result<()> {
+pub fn check_fit(needed: u64, available: Option<u64>) -> Result<()> {
     let Some(available) = available.filter(|&available| needed > available) else { return Ok(()) };
     let gib = |bytes: u64| bytes as f64 / f64::from(1 << 30);
     Err(Error::Memory(format!(

@@ -70,6 +70,8 @@ pub struct Options {
     /// A token's bits then depend on neither the threads nor its batch; for integer and table formats, nor on the
     /// tier, the backend or the cache. Long prompts are slower.
     pub reproducible: bool,
+    /// Do not read the profile that `ftgen tune` and `ftgen bench bw` keep for this machine.
+    pub ignore_profile: bool,
     /// The model's layers to load, by number; all by default.
     pub layers: Option<Vec<usize>>,
     /// The experts that this instance owns; all by default. Routes to the others add nothing.
@@ -96,8 +98,12 @@ pub struct Options {
     pub slots: Option<usize>,
     /// The GPU cache's size, if `slots` is not given; by default most of the free memory.
     pub cache_bytes: Option<usize>,
+    /// If neither of those is given: the cache takes all the GPU's free memory but this much.
+    pub reserve_bytes: Option<usize>,
     /// The largest batch that takes the decode path on the GPU.
     pub max_decode_tokens: usize,
+    /// On the `gpu` backend, take that limit from the profile, where `ftgen tune` has measured it.
+    pub tuned_decode_tokens: bool,
     /// GPU memory for longer batches, which run in as many chunks as it takes; by default up to 1 GiB. With 0, they
     /// go through the decode kernels.
     pub workspace_bytes: Option<usize>,
@@ -133,6 +139,7 @@ impl Default for Options {
             backend: Backend::Auto,
             precision: Precision::Fast,
             reproducible: false,
+            ignore_profile: false,
             layers: None,
             experts: None,
             threads: None,
@@ -145,7 +152,9 @@ impl Default for Options {
             current_context: false,
             slots: None,
             cache_bytes: None,
+            reserve_bytes: None,
             max_decode_tokens: 64,
+            tuned_decode_tokens: false,
             workspace_bytes: None,
             policy: Policy::Decayed,
             pools: Pools::PerLayout,

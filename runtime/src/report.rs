@@ -20,8 +20,26 @@ pub struct Report {
     pub cores: Vec<usize>,
     /// The experts' bytes in host memory, or mapped from a packed file.
     pub host_bytes: u64,
+    /// The calls that have been served. A captured step counts once, however often it is replayed.
+    pub steps: u64,
     /// The GPU's cache and split, on a GPU backend.
     pub gpu: Option<GpuReport>,
     /// Each fallback, with its reason.
     pub fallbacks: Vec<String>,
+}
+
+/// What an instance has done so far. An expert counts once in a step, however many routes it has.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Statistics {
+    /// The calls that have been served. A captured step counts once, however often it is replayed.
+    pub steps: u64,
+    /// Their tokens.
+    pub tokens: u64,
+    /// Routed experts that the GPU cache held.
+    pub hits: u64,
+    /// Routed experts that the GPU cache lacked.
+    pub misses: u64,
+    /// The misses that were fetched. The CPU computed the others.
+    pub fetched: u64,
 }

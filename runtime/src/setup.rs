@@ -2,27 +2,38 @@
 
 use crate::bundle::{Family, Key, Problem};
 use crate::cpu::tier::Tier;
+use crate::gpu::cache::sizing::CacheSize;
 use crate::gpu::compiler;
 use crate::gpu::driver::Device;
+use crate::gpu::executor::most_overhead_bytes;
 use crate::load::{owned, owned_bytes};
 use crate::profile::{Hardware, Profile, Served};
 use crate::{Backend, Bundle, Model, Options, Result};
 
-/// The share of the GPU's free memory that `auto` lets resident experts take; the engine needs the rest.
-const RESIDENT_SHARE: f64 = 0.8;
-
 #[derive(Clone)]
 pub struct Setup {
-    /// The caller's, with a definite backend and tier, and with what the profile adds.
-    pub options: Options,
+    /// The caller's options, unchanged.
+    pub asked: Options,
+    pub decided: Decisions,
     /// Absent for the CPU backend.
     pub device: Option<Device>,
     /// The distinct ones among the chosen layers.
     pub problems: Vec<Problem>,
-    /// The link's share of a hybrid step's misses, if the profile has measured it.
-    pub fetch_fraction: Option<f64>,
     /// What was not as asked or as good as it could be, and why.
     pub fallbacks: Vec<String>,
+}
+
+/// What the options left open, settled from the machine, the bundle and the profile.
+#[derive(Clone, Debug, Default)]
+pub struct Decisions {
+    /// Never `Auto`.
+    pub backend: Backend,
+    pub tier: Option<Tier>,
+    /// Only where the profile has a better figure than the options imply; so too the next.
+    pub threads: Option<usize>,
+    pub max_decode_tokens: Option<usize>,
+    /// The link's share of a hybrid step's misses, if the profile has measured it.
+    pub fetch_fraction: Option<f64>,
 }
 
 impl Setup {
@@ -38,8 +49,8 @@ impl Setup {
         options: &Options,
         bundle: Option<&Bundle>,
     ) -> Result<Self> {
-        let mut setup =
-            Self { options: options.clone(), device: None, problems: vec![], fetch_fraction: None, fallbacks: vec![] };
+        let decided = Decisions { backend: options.backend, ..Decisions::default() };
+        let mut setup = Self { asked: options.clone(), decided, device: None, problems: vec![], fallbacks: vec![] };
         let (mut experts, mut bytes) = (0, 0);
         for layer in model.chosen_layers(options)? {
             experts += owned(&layer.spec, options)?.len();
@@ -49,7 +60,7 @@ impl Setup {
                 setup.problems.push(problem);
             }
         }
-        let profile = Profile::load();
+        let profile = Profile::for_options(options);
         let tier = setup.choose_tier(&profile, bundle);
         if options.backend != Backend::Cpu {
             match open().and_then(|device| Self::check_kernels(&device, &setup.problems, bundle).map(|()| device)) {
@@ -61,15 +72,19 @@ impl Setup {
             }
         }
         if options.backend == Backend::Auto {
-            setup.options.backend = setup.best_backend(&profile, experts, bytes, tier.is_ok())?;
-        }
-        if let Some(device) = setup.device.as_ref().filter(|_| setup.options.backend == Backend::Hybrid) {
-            let hardware = Hardware::new(&setup.options, Some(&device.info().name))?;
-            let verdict = profile.verdict(&Served::from(&setup.problems[0].layer), &hardware, None);
-            setup.fetch_fraction = verdict.map(|verdict| verdict.fetch_fraction);
+            setup.decided.backend = setup.best_backend(&profile, experts, bytes, tier.is_ok())?;
         }
         if let Some(device) = &setup.device {
-            profile.complete_for_gpu(&mut setup.options, &setup.problems[0], &device.info().name);
+            let (problem, card) = (&setup.problems[0], &device.info().name);
+            if setup.decided.backend == Backend::Hybrid {
+                let hardware = Hardware::new(&setup.options(), Some(card))?;
+                let verdict = profile.verdict(&Served::from(&problem.layer), &hardware, None);
+                setup.decided.fetch_fraction = verdict.map(|verdict| verdict.fetch_fraction);
+            }
+            // With a cache, the GEMM streams its experts and cannot be captured, so the switch stays where it was.
+            if setup.decided.backend == Backend::Gpu && options.tuned_decode_tokens {
+                setup.decided.max_decode_tokens = profile.decode_tokens(problem, card);
+            }
         }
         match tier {
             Ok(reasons) if setup.uses_cpu() => setup.fallbacks.extend(reasons),
@@ -79,19 +94,31 @@ impl Setup {
         Ok(setup)
     }
 
+    /// The options that the executors run with: those that were asked for, with the decisions filled in.
+    pub fn options(&self) -> Options {
+        let (asked, decided) = (&self.asked, &self.decided);
+        Options {
+            backend: decided.backend,
+            isa: decided.tier.map(|tier| tier.name().to_owned()),
+            threads: asked.threads.or(decided.threads),
+            max_decode_tokens: decided.max_decode_tokens.unwrap_or(asked.max_decode_tokens),
+            ..asked.clone()
+        }
+    }
+
     pub fn uses_cpu(&self) -> bool {
-        matches!(self.options.backend, Backend::Cpu | Backend::Hybrid)
+        matches!(self.decided.backend, Backend::Cpu | Backend::Hybrid)
     }
 
     /// The kernels that this setup runs.
     pub fn keys(&self) -> Vec<Key> {
-        let cpu = self.options.isa.iter().filter(|_| self.uses_cpu()).map(|tier| (Family::Cpu, tier));
-        let gpu = self.device.iter().flat_map(|device| Family::GPU.map(|family| (family, &device.info().target.name)));
-        let keys = |(family, target): (Family, &String)| {
-            let key = |problem: &Problem| Key { family, problem: problem.clone(), target: target.clone() };
+        let cpu = self.decided.tier.iter().filter(|_| self.uses_cpu()).map(|tier| (Family::Cpu, tier.name()));
+        let gpu = self.device.iter().flat_map(|device| Family::GPU.map(|family| (family, &*device.info().target.name)));
+        let keys = |(family, target): (Family, &str)| {
+            let key = |problem: &Problem| Key { family, problem: problem.clone(), target: target.to_owned() };
             self.problems.iter().map(key).collect::<Vec<_>>()
         };
-        let gpu = gpu.filter(|(family, _)| *family != Family::GpuPrefill || self.options.uses_prefill());
+        let gpu = gpu.filter(|(family, _)| *family != Family::GpuPrefill || self.asked.uses_prefill());
         cpu.chain(gpu).flat_map(keys).collect()
     }
 
@@ -104,12 +131,15 @@ impl Setup {
             bundle.map_or(Ok(()), check)
         };
         let offered = |tier: Tier| require(&[tier.name()]).is_ok();
-        profile.complete(&mut self.options, &self.problems[0], offered)?;
-        let wanted = self.options.isa.as_deref().map(Tier::from_user).transpose()?;
+        let mut tuned = self.asked.clone();
+        profile.complete(&mut tuned, &self.problems[0], offered)?;
+        let wanted = tuned.isa.as_deref().map(Tier::from_user).transpose()?;
         let usable = wanted.map_or_else(Tier::available, |tier| vec![tier]);
         require(&usable.iter().map(|tier| tier.name()).collect::<Vec<_>>())?;
         let (tier, reasons) = Tier::choose(wanted, offered)?;
-        self.options.isa = Some(tier.name().to_owned());
+        self.decided.tier = Some(tier);
+        // An OpenMP team keeps its size.
+        self.decided.threads = tuned.threads.filter(|_| !self.asked.openmp);
         Ok(reasons)
     }
 
@@ -128,8 +158,11 @@ impl Setup {
 
     fn best_backend(&mut self, profile: &Profile, experts: usize, bytes: u64, has_cpu: bool) -> Result<Backend> {
         let Some(device) = &self.device else { return Ok(Backend::Cpu) };
-        let room = self.options.cache_bytes.unwrap_or((device.free_bytes()? as f64 * RESIDENT_SHARE) as usize);
-        let cached = self.options.slots.map_or(room as f64 / bytes as f64, |slots| slots as f64 / experts as f64);
+        let overhead = if self.asked.reserve_bytes.is_some() { most_overhead_bytes(device, &self.asked) } else { 0 };
+        let cached = match CacheSize::of(&self.asked, device.free_bytes()?.saturating_sub(overhead)) {
+            CacheSize::Slots(slots) => slots as f64 / experts as f64,
+            CacheSize::Bytes(room) => room as f64 / bytes as f64,
+        };
         if cached >= 1.0 {
             return Ok(Backend::Gpu);
         }
@@ -138,7 +171,7 @@ impl Setup {
             return Ok(Backend::Offload);
         }
         let served = Served::from(&self.problems[0].layer);
-        let hardware = Hardware::new(&self.options, Some(&device.info().name))?;
+        let hardware = Hardware::new(&self.options(), Some(&device.info().name))?;
         // Without a measurement, hybrid is the safe choice: its split moves to whichever side is faster.
         let verdict = profile.verdict(&served, &hardware, Some(cached));
         verdict.iter().for_each(|verdict| tracing::debug!("backend {}: {}", verdict.backend, verdict.reason));

@@ -114,10 +114,10 @@ pub fn ids(bytes: &[u8], dtype: Dtype, top_k: usize, experts: usize) -> Result<C
     elements(bytes).iter().enumerate().map(narrow).collect()
 }
 
-/// A contiguous array in GPU memory.
+/// An array by its address: in GPU memory, or for [`Experts::run`](crate::Experts::run) in host memory.
 #[derive(Clone, Copy, Debug)]
 pub struct DeviceArray {
-    /// The device pointer.
+    /// The pointer to its first element.
     pub address: u64,
     /// The element type.
     pub dtype: Dtype,

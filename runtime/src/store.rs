@@ -61,20 +61,6 @@ impl Records {
         })
     }
 
-    /// A whole layer that repeats `distinct` random experts, so that benchmarks fill gigabytes quickly.
-    pub fn synthetic(spec: &LayerSpec, seed: u64, distinct: usize) -> Result<Self> {
-        let models = Self::random(spec, seed, distinct.clamp(1, spec.experts))?;
-        if models.owned.len() == spec.experts { Ok(models) } else { models.repeated(spec.experts) }
-    }
-
-    /// The first `count` experts of a layer, in new memory, that repeat these records.
-    pub fn repeated(&self, count: usize) -> Result<Self> {
-        Self::build(&self.spec, 0..count, |expert, record| {
-            record.copy_from_slice(self.record(self.owned.start + expert % self.owned.len()));
-            Ok(())
-        })
-    }
-
     pub fn bytes(&self) -> &[u8] {
         &self.memory
     }

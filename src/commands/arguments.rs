@@ -77,6 +77,12 @@ pub struct RunArguments {
     /// Give a token the same bits whatever the threads, the batch and, for quantized formats, the processor
     #[arg(long)]
     pub reproducible: bool,
+    /// Size the GPU cache so that this many MiB stay free, unless --slots is given
+    #[arg(long, value_name = "MIB")]
+    pub reserve_mib: Option<u32>,
+    /// Do not read the profile that `tune` and `bench bw` keep for this machine
+    #[arg(long)]
+    pub ignore_profile: bool,
     /// The GPU's ordinal
     #[arg(long, default_value_t = 0)]
     pub device: usize,
@@ -96,6 +102,9 @@ impl RunArguments {
         (options.threads, options.isa) = (self.threads.map(usize::from), self.isa.clone());
         (options.slots, options.device) = (self.slots, self.device);
         (options.precision, options.reproducible) = (self.precision.unwrap_or_default(), self.reproducible);
+        options.reserve_bytes = self.reserve_mib.map(|mib| (mib as usize) << 20);
+        options.ignore_profile = self.ignore_profile;
+        options.tuned_decode_tokens = true;
         options
     }
 }

@@ -160,8 +160,8 @@ fn time_cpu(models: &Records, count: usize, setup: Setup, bundle: &Bundle) -> Re
     let spec = &models.spec;
     let affordable = TIMED_BYTES.min(cold_bytes(None)) / RecordLayout::new(spec).bytes;
     let owned = affordable.clamp(spec.top_k, spec.experts);
-    let layers =
-        (0..affordable.div_ceil(owned).clamp(1, count)).map(|number| Ok((number, Arc::new(models.repeated(owned)?))));
+    let layers = (0..affordable.div_ceil(owned).clamp(1, count))
+        .map(|number| Ok((number, Arc::new(ftgen::measure::repeated_records(models, owned)?))));
     let layers = layers.collect::<Result<Vec<_>>>()?;
     let samples: Vec<_> = (0..509).map(|seed| sample(&layers[0].1, 1, seed)).collect();
     let mut steps = samples.iter().cycle().zip((0..layers.len()).cycle());

@@ -9,7 +9,7 @@ use ftgen_formats::LayerSpec;
 use ftgen_runtime::cpu::tier::Tier;
 use ftgen_runtime::gpu::driver::Device;
 use ftgen_runtime::reference::{self, Accuracy, Sample};
-use ftgen_runtime::setup::Setup;
+use ftgen_runtime::setup::{Decisions, Setup};
 use ftgen_runtime::store::Records;
 
 /// Prime, so that a kernel that confuses tokens a tile apart is caught although a prompt repeats them.
@@ -39,14 +39,12 @@ impl Variant {
 
     pub fn setup(self, layer: &LayerSpec, options: &Options, device: Option<&Device>) -> Setup {
         let mut options = options.clone();
-        (options.backend, options.precision) = (self.backend, self.precision);
-        options.isa = self.isa.map(|tier| tier.name().to_owned());
-        let problems = vec![Problem { layer: layer.clone(), precision: self.precision }];
+        options.precision = self.precision;
         Setup {
-            options,
+            asked: options,
+            decided: Decisions { backend: self.backend, tier: self.isa, ..Decisions::default() },
             device: device.filter(|_| self.backend != Backend::Cpu).cloned(),
-            problems,
-            fetch_fraction: None,
+            problems: vec![Problem { layer: layer.clone(), precision: self.precision }],
             fallbacks: vec![],
         }
     }
@@ -88,9 +86,9 @@ impl Probe {
 
     /// Runs the tokens one by one, as a batch and as a prompt.
     pub fn run(&self, mut setup: Setup, bundle: &Bundle) -> Result<Outcome> {
-        if matches!(setup.options.backend, Backend::Offload | Backend::Hybrid) {
+        if matches!(setup.decided.backend, Backend::Offload | Backend::Hybrid) {
             // A cache that holds some of the experts, so that there are hits, evictions and CPU routes.
-            setup.options.slots.get_or_insert(self.records.owned.len().div_ceil(3));
+            setup.asked.slots.get_or_insert(self.records.owned.len().div_ceil(3));
         }
         let mut experts = Experts::assemble(setup, vec![(0, self.records.clone())], bundle)?;
         let (hidden, top_k) = (self.records.spec.hidden, self.sample.ids.len() / (2 * TOKENS));

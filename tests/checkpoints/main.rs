@@ -4,6 +4,7 @@ mod decoding;
 mod docs;
 mod families;
 mod files;
+mod handover;
 mod hub;
 mod memory;
 mod mutation;

@@ -209,3 +209,19 @@ fn sum_of_products(count: usize) -> String {
     let term = |j: usize| format!("%p{j} = mul i32 %w{j}, %x{j}\n%s{} = add i32 %s{j}, %p{j}\n", j + 1);
     format!("%s0 = freeze i32 0\n{}%sum = freeze i32 %s{count}\n", (0..count).map(term).collect::<String>())
 }
+
+/// A hybrid step adds these rows to the GPU's, whatever the options.
+#[test]
+fn amx_gives_the_gpu_rows_in_the_written_arithmetic() {
+    let (layer, mut tiles) = (uniform("q4_k"), Tiles::new());
+    let (bundle, records) =
+        (bundle(&key(&layer, Precision::Fast, Tier::Amx), &Schedule::default(), &mut tiles), records(&layer));
+    let sample = Sample::new(&layer, 64, 1);
+    let rows = |reproducible| {
+        let mut rows = vec![f32::NAN; sample.ids.len() * layer.hidden];
+        let mut executor = executor(&bundle, |options| options.reproducible = reproducible);
+        executor.run(&records, &sample.step(), Output::Routes(&mut rows)).unwrap();
+        rows
+    };
+    assert_same_bits(&rows(false), &rows(true), "by default");
+}

@@ -107,7 +107,7 @@ on_cuda! {
 
     /// Expert 0 is all NaN, and is resident from the start.
     fn skipped_routes_read_nothing(card) {
-        let clean = Records::synthetic(&small_layer(), 1, 12).unwrap();
+        let clean = ftgen::measure::synthetic_records(&small_layer(), 1, 12).unwrap();
         let layer = Records::build(&small_layer(), 0..9, |expert, record| {
             if expert == 0 { record.fill(0xff) } else { record.copy_from_slice(clean.record(expert)) }
             Ok(())
@@ -155,7 +155,7 @@ on_cuda! {
         rig.bundle.units.extend(card.bundle(&card.keys(&[Family::GpuPrefill], &problem(&small_layer()))).units);
         for backend in BACKENDS {
             let mut options = options(backend, 14);
-            (options.reproducible, options.workspace_bytes) = (false, Some(1 << 20));
+            options.workspace_bytes = Some(1 << 20);
             let mut executor = rig.executor(&options).unwrap();
             let (token, prompt) = (rig.sample(1, 1, 0), rig.sample(1, 40, 1));
             (0..4).for_each(|_| drop(rig.assert_runs(&mut executor, 1, &token)));

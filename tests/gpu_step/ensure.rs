@@ -1,10 +1,10 @@
 //! The ensure kernel against the policy's model.
 
+use ftgen::measure::CacheModel;
 use ftgen_codegen::{Family, Schedule};
 use ftgen_formats::LayerSpec;
-use ftgen_runtime::gpu::cache::model::CacheModel;
+use ftgen_runtime::gpu::buffers::StepBuffers;
 use ftgen_runtime::gpu::cache::{CachedLayer, Ensure, Fetch, SlotCache};
-use ftgen_runtime::gpu::executor::StepBuffers;
 use ftgen_runtime::gpu::step::StepKernels;
 use ftgen_runtime::gpu::step::abi::Stats;
 use ftgen_runtime::{Dtype, Policy};

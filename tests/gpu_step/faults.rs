@@ -3,6 +3,7 @@
 use std::sync::mpsc;
 use std::time::Duration;
 
+use ftgen::measure::CpuHook;
 use ftgen_runtime::gpu::cache::sizing::CacheSize;
 use ftgen_runtime::gpu::{GpuExecutor, GpuReport};
 use ftgen_runtime::reference::Sample;
@@ -146,7 +147,7 @@ on_cards! {
 
             let (release, released) = mpsc::channel::<()>();
             let hook = move |_: Duration| if stalls { _ = released.recv() } else { panic!("a planted fault") };
-            executor.after_cpu_work(Box::new(hook)).unwrap();
+            CpuHook::install(&executor, hook);
             engine.load(&sample);
             engine.enqueue(&mut executor, 0).unwrap();
             let spoiled = |y: Vec<f32>| y[..64].iter().all(|y| y.is_nan()) && y[64..] == [0.0; 64];

@@ -2,6 +2,7 @@
 
 mod backends;
 mod commands;
+mod engines;
 mod ensure;
 mod faults;
 mod one_by_one;

@@ -7,8 +7,8 @@ use ftgen_formats::LayerSpec;
 use ftgen_runtime::cpu::tier::Tier;
 use ftgen_runtime::cpu::{CpuExecutor, Output};
 use ftgen_runtime::gpu::GpuExecutor;
+use ftgen_runtime::gpu::buffers::StepBuffers;
 use ftgen_runtime::gpu::driver::{Graph, Stream};
-use ftgen_runtime::gpu::executor::StepBuffers;
 use ftgen_runtime::reference::Sample;
 use ftgen_runtime::store::Records;
 use ftgen_runtime::{Backend, Bundle, DeviceStep, Options, Precision, Result};
@@ -32,7 +32,9 @@ pub fn options(backend: Backend, slots: usize) -> Options {
     let mut options = Options::default();
     (options.backend, options.slots, options.threads, options.max_decode_tokens) = (backend, Some(slots), Some(2), 4);
     // The emulator's timings would make the self-tuning split leave one side idle.
-    (options.fetch_fraction, options.reproducible) = (Some(0.5), true);
+    options.fetch_fraction = Some(0.5);
+    // Without a workspace, steps past the four tokens run as chunks of the decode kernels, which these tests are of.
+    options.workspace_bytes = Some(0);
     options
 }
 
@@ -49,7 +51,8 @@ impl<'a> Rig<'a> {
     }
 
     pub fn new(card: &'a Card, specs: &[LayerSpec]) -> Self {
-        let layer = |(seed, spec): (usize, &LayerSpec)| Records::synthetic(spec, seed as u64, 16).unwrap();
+        let layer =
+            |(seed, spec): (usize, &LayerSpec)| ftgen::measure::synthetic_records(spec, seed as u64, 16).unwrap();
         Self::with_records(card, specs.iter().enumerate().map(layer).collect())
     }
 
@@ -64,7 +67,9 @@ impl<'a> Rig<'a> {
             }
         }
         let bundle = card.bundle(&keys);
-        let cpu = CpuExecutor::new(&bundle, &options(Backend::Cpu, 0)).unwrap();
+        let mut written_arithmetic = options(Backend::Cpu, 0);
+        written_arithmetic.reproducible = true;
+        let cpu = CpuExecutor::new(&bundle, &written_arithmetic).unwrap();
         Self { card, layers: layers.into_iter().map(Arc::new).collect(), bundle, cpu }
     }
 

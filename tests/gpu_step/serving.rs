@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
+use ftgen::measure::CpuHook;
 use ftgen_formats::{LayerSpec, RecordLayout};
 use ftgen_runtime::gpu::GpuExecutor;
 use ftgen_runtime::gpu::cache::{CachedLayer, Ensure, Fetch, SlotCache, Source};
 use ftgen_runtime::gpu::step::StepKernels;
 use ftgen_runtime::reference::Sample;
-use ftgen_runtime::store::Records;
 use ftgen_runtime::{Backend, HostStep, Wait};
 use ftgen_testkit::gpu::Card;
 use ftgen_testkit::layers::assert_same_bits;
@@ -21,8 +21,9 @@ fn fetch_shares<const N: usize>(rig: &Rig, slots: usize, phases: [(u64, Duration
     let mut executor = rig.executor(&GpuExecutor::cpu_options(&options).unwrap()).unwrap();
     let (token, routing) = (rig.sample(0, 1, 0), LayerSpec { hidden: 1, ..rig.layers[0].spec.clone() });
     let mut y = vec![0.0; token.x.len()];
+    let hook = CpuHook::install(&executor, |_| {});
     phases.map(|(steps, delay)| {
-        executor.after_cpu_work(Box::new(move |_| std::thread::sleep(delay))).unwrap();
+        hook.replace(move |_| std::thread::sleep(delay));
         let before = executor.report().unwrap().total;
         for seed in 0..steps {
             let step = HostStep { ids: &Sample::new(&routing, 1, seed).ids, ..token.step() };
@@ -63,7 +64,7 @@ fn an_idle_executor_sleeps() {
     let card = Card::emulated("sm_90");
     let mut rig = Rig::small(&card);
     let mut executor = rig.executor(&options(Backend::Hybrid, 0)).unwrap();
-    executor.after_cpu_work(Box::new(|_| std::fs::write("/proc/thread-self/comm", "idle-probe").unwrap())).unwrap();
+    CpuHook::install(&executor, |_| std::fs::write("/proc/thread-self/comm", "idle-probe").unwrap());
     rig.assert_serves(&mut executor);
     std::thread::sleep(Duration::from_millis(600));
     let before: u64 = run_times().values().sum();
@@ -109,7 +110,7 @@ fn slots_above_4_gib_work() {
     let card = Card::hardware();
     let spec = LayerSpec::uniform("q8_0", [4096, 2048, 176, 2]).unwrap();
     assert!(170 * RecordLayout::new(&spec).bytes > 1 << 32);
-    let mut rig = Rig::with_records(&card, vec![Records::synthetic(&spec, 0, 3).unwrap()]);
+    let mut rig = Rig::with_records(&card, vec![ftgen::measure::synthetic_records(&spec, 0, 3).unwrap()]);
     let mut executor = rig.executor(&options(Backend::Offload, 170)).unwrap();
     // The cache starts with expert 0 in its last slot, and without expert 175.
     rig.assert_runs(&mut executor, 0, &Sample { ids: vec![0, 175], ..rig.sample(0, 1, 0) });

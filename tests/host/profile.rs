@@ -142,19 +142,11 @@ fn a_tuned_tier_yields_to_the_user_the_bundle_and_reproducibility() {
 }
 
 #[test]
-fn the_tuned_switch_to_gemm_is_for_resident_experts_on_that_card() {
+fn the_tuned_switch_to_gemm_is_for_that_card() {
     let problem = Problem { layer: LayerSpec::uniform("q4_k", SMALL).unwrap(), precision: Precision::Fast };
     let mut profile = Profile::default();
     profile.set_gpu_switch(GpuSwitch { hardware: desktop(), problem: problem.to_string(), max_decode_tokens: 96 });
-    let switch = |backend, card, asked| {
-        let mut options = Options::default();
-        (options.backend, options.max_decode_tokens) = (backend, asked);
-        profile.complete_for_gpu(&mut options, &problem, card);
-        options.max_decode_tokens
-    };
-    let usual = Options::default().max_decode_tokens;
-    assert_eq!([switch(Backend::Gpu, "card", usual), switch(Backend::Gpu, "card", 5)], [96, 5]);
-    assert_eq!([switch(Backend::Hybrid, "card", usual), switch(Backend::Gpu, "other", usual)], [usual; 2]);
+    assert_eq!(["card", "other"].map(|card| profile.decode_tokens(&problem, card)), [Some(96), None]);
 }
 
 #[test]

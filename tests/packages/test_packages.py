@@ -104,6 +104,12 @@ def test_the_c_example_links_both_ways(installed, expected, tmp_path):
     refusal = subprocess.run([tmp_path / "layer", model, '{"backend": 7}'], capture_output=True, text=True)
     assert (refusal.returncode, refusal.stderr[:17]) == (1, "error 1: options:")
 
+    program = tmp_path / "handover"
+    run("cc", "-Wall", "-Wextra", "-Werror", ROOT / "examples/handover.c", *flags.split(), "-lm", "-o", program)
+    output = json.loads(run(program, cwd=tmp_path, LD_LIBRARY_PATH=str(tmp_path / "lib")))
+    assert abs(output["own"]) > 0.01
+    assert output == {"ftgen": pytest.approx(output["own"], rel=2.5e-2), "own": output["own"], "calls": 2, "tokens": 3}
+
 
 TOKEN = """
 import sys, ftgen, numpy
@@ -125,3 +131,30 @@ def test_the_wheel_runs_in_a_fresh_environment(installed, expected, tmp_path):
     shutil.rmtree(ROOT / "target/wheel", ignore_errors=True)
     shutil.unpack_archive(wheel, ROOT / "target/wheel", "zip")
     assert (ROOT / "target/wheel/ftgen/py.typed").exists()
+
+
+LINKED = """
+[package]
+name = "linked"
+edition = "2024"
+[dependencies]
+ftgen-runtime = { version = "*", default-features = false, features = ["cuda-linked"] }
+cudarc = { version = "0.19", default-features = false, features = ["dynamic-linking", "cuda-12080"] }
+"""
+
+
+def test_the_runtime_builds_beside_a_cudarc_that_the_application_links(packaged, tmp_path):
+    (tmp_path / "src").mkdir()
+    shutil.copy(ROOT / "examples/bundle.rs", tmp_path / "src/main.rs")
+    shutil.copy(ROOT / "Cargo.lock", tmp_path)
+    (tmp_path / "Cargo.toml").write_text(LINKED)
+    # cudarc wants a toolkit's folder to link against, and checking links nothing.
+    run("cargo", "check", *packaged[1], cwd=tmp_path, CUDA_HOME=str(tmp_path))
+    features = run("cargo", "tree", *packaged[1], "--edges=features", "--invert=cudarc", cwd=tmp_path)
+    assert "dynamic-linking" in features
+    assert "dynamic-loading" not in features
+
+
+def test_the_library_needs_none_of_the_commands_crates():
+    tree = run("cargo", "tree", "--package=ftgen", "--no-default-features", "--edges=normal", "--prefix=none")
+    assert not {"clap", "plotters", "indicatif"} & set(tree.split())

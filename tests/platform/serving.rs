@@ -7,7 +7,7 @@ use ftgen_formats::LayerSpec;
 use ftgen_runtime::cpu::CpuExecutor;
 use ftgen_runtime::cpu::tier::Tier;
 use ftgen_runtime::gpu::GpuExecutor;
-use ftgen_runtime::gpu::executor::StepBuffers;
+use ftgen_runtime::gpu::buffers::StepBuffers;
 use ftgen_runtime::reference::Sample;
 use ftgen_runtime::store::Records;
 use ftgen_runtime::{Backend, Bundle, Options, Precision, Result, Wait};

@@ -1,17 +1,26 @@
 //! ftgen's C interface. `include/ftgen.h` is generated from it.
 
 mod error;
+pub mod growing;
+pub mod handover;
 pub mod step;
 
 use std::ffi::{CStr, CString, c_char, c_void};
 
 use error::{Error, c_string, guard};
+use growing::{Batch, Statistics, newer_members};
 use step::Step;
 
 /// A loaded model's expert layers.
 pub struct Experts {
     inner: ftgen::Experts,
     report: CString,
+}
+
+impl Experts {
+    fn new(inner: ftgen::Experts) -> Self {
+        Self { inner, report: CString::default() }
+    }
 }
 
 /// A layer that has experts.
@@ -38,6 +47,21 @@ unsafe fn text<'a>(pointer: *const c_char) -> ftgen::Result<Option<&'a str>> {
     text.transpose().map_err(|error| ftgen::Error::Input(format!("a string is not UTF-8: {error}")))
 }
 
+/// Leaves a new object in `place`, or null if making it fails.
+///
+/// # Safety
+///
+/// The place is null, or can be written.
+unsafe fn deliver<T>(place: *mut *mut T, name: &str, make: impl FnOnce() -> ftgen::Result<T>) -> ftgen::Result<()> {
+    given((!place.is_null()).then_some(()), name)?;
+    // SAFETY: the place is not null.
+    unsafe {
+        place.write(std::ptr::null_mut());
+        place.write(Box::into_raw(Box::new(make()?)));
+    }
+    Ok(())
+}
+
 /// The library's version, such as "0.1.0".
 #[unsafe(no_mangle)]
 pub extern "C" fn ftgen_version() -> *const c_char {
@@ -56,17 +80,11 @@ pub unsafe extern "C" fn ftgen_load(
     options: *const c_char,
     experts: *mut *mut Experts,
 ) -> Option<Box<Error>> {
-    guard(|| {
-        given((!experts.is_null()).then_some(()), "experts")?;
-        // SAFETY: the caller's strings, and its place for the result, which is not null.
-        let (model, options) = unsafe {
-            experts.write(std::ptr::null_mut());
-            (text(model)?, text(options)?)
-        };
-        let inner = ftgen::embed::load(given(model, "model")?, options.unwrap_or("{}"))?;
-        // SAFETY: as above.
-        unsafe { experts.write(Box::into_raw(Box::new(Experts { inner, report: CString::default() }))) };
-        Ok(())
+    // SAFETY: the strings end in NUL and outlive the call, and `experts` is the caller's place for the result.
+    guard(|| unsafe {
+        deliver(experts, "experts", || {
+            ftgen::embed::load(given(text(model)?, "model")?, text(options)?.unwrap_or("{}")).map(Experts::new)
+        })
     })
 }
 
@@ -106,7 +124,7 @@ pub extern "C" fn ftgen_layer_at(
 ///
 /// # Safety
 ///
-/// The arrays have the step's shapes, and `y` overlaps no other.
+/// The arrays have the step's shapes.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ftgen_forward(
     experts: Option<&mut Experts>,
@@ -116,16 +134,49 @@ pub unsafe extern "C" fn ftgen_forward(
     guard(|| {
         let (experts, step) = (&mut given(experts, "experts")?.inner, given(step, "step")?.arrays()?);
         // SAFETY: the caller's promise.
-        unsafe { ftgen::embed::forward_host(experts, layer, &step) }
+        unsafe { experts.run(layer, &step.into()) }
     })
 }
 
+/// ftgen_forward with strides, and on the engine's threads.
+///
+/// # Safety
+///
+/// The batch has the size that it states, and its arrays have its shapes.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ftgen_run(
+    experts: Option<&mut Experts>,
+    layer: usize,
+    batch: *const Batch,
+) -> Option<Box<Error>> {
+    // SAFETY: the caller vouches for the batch and its arrays.
+    guard(|| unsafe { given(experts, "experts")?.inner.run(layer, &Batch::read(batch)?.step()?) })
+}
+
+/// ftgen_submit with strides.
+///
+/// # Safety
+///
+/// As for ftgen_submit; the batch has the size that it states.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ftgen_start(
+    experts: Option<&mut Experts>,
+    layer: usize,
+    batch: *const Batch,
+    stream: *mut c_void,
+) -> Option<Box<Error>> {
+    // SAFETY: the caller vouches for the batch, its arrays and the stream.
+    guard(|| unsafe { given(experts, "experts")?.inner.start(layer, &Batch::read(batch)?.step()?, stream) })
+}
+
 /// Starts a step whose arrays are in GPU memory, on a CUDA or HIP stream. Follow it with ftgen_wait; what the caller
-/// puts on the stream in between overlaps the CPU's share. Both can be captured in a graph.
+/// puts on the stream in between overlaps the CPU's share. Both can be captured in a graph. Steps may come on
+/// different streams: each waits for the one before.
 ///
 /// # Safety
 ///
 /// The stream is live, and the arrays have the step's shapes and stay valid until the stream has passed the wait.
+/// No replay of a graph overlaps another of the instance's steps.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ftgen_submit(
     experts: Option<&mut Experts>,
@@ -144,7 +195,7 @@ pub unsafe extern "C" fn ftgen_submit(
 ///
 /// # Safety
 ///
-/// The stream is the one given to ftgen_submit.
+/// The stream is the one on which the step was started.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ftgen_wait(experts: Option<&mut Experts>, stream: *mut c_void) -> Option<Box<Error>> {
     // SAFETY: the caller's promise.
@@ -182,6 +233,28 @@ pub extern "C" fn ftgen_report(experts: Option<&mut Experts>, json: Option<&mut 
         let experts = given(experts, "experts")?;
         experts.report = c_string(&ftgen::embed::to_json(&experts.inner.report()?));
         *given(json, "json")? = experts.report.as_ptr();
+        Ok(())
+    })
+}
+
+/// Gives the counters of the report. Members that this library does not know become 0.
+///
+/// # Safety
+///
+/// The struct has the size that it states.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ftgen_get_statistics(
+    experts: Option<&mut Experts>,
+    statistics: *mut Statistics,
+) -> Option<Box<Error>> {
+    guard(|| {
+        let ftgen::Statistics { steps, tokens, hits, misses, fetched, .. } =
+            given(experts, "experts")?.inner.statistics()?;
+        // SAFETY: the struct has the size that it states, which is at least ours.
+        unsafe {
+            (*newer_members(statistics, "statistics")?).fill(0);
+            statistics.write(Statistics { size: (*statistics).size, steps, tokens, hits, misses, fetched });
+        }
         Ok(())
     })
 }

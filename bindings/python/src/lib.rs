@@ -4,13 +4,14 @@ use std::ffi::c_void;
 use std::path::PathBuf;
 use std::sync::Mutex;
 
-use ftgen::{DeviceArray, DeviceStep, embed};
+use ftgen::DeviceArray;
+use ftgen::embed::{self, Settings};
 use pyo3::prelude::*;
 
 /// (address, dtype number)
 type Array = (u64, u32);
-/// (tokens, top_k, x, ids, weights, y)
-type Step = (usize, usize, Array, Array, Array, Array);
+/// (tokens, top_k, x, ids, weights, y, the ids' stride, the weights' stride)
+type Step = (usize, usize, Array, Array, Array, Array, usize, usize);
 
 mod raised {
     pyo3::import_exception!(ftgen._errors, Error);
@@ -24,9 +25,69 @@ fn raise(error: ftgen::Error) -> PyErr {
     }
 }
 
-fn arrays((tokens, top_k, x, ids, weights, y): Step) -> ftgen::Result<DeviceStep> {
+fn arrays(
+    (tokens, top_k, x, ids, weights, y, ids_stride, weights_stride): Step,
+) -> ftgen::Result<ftgen::Step<'static>> {
     let array = |(address, dtype)| embed::dtype(dtype).map(|dtype| DeviceArray { address, dtype });
-    Ok(DeviceStep { tokens, top_k, x: array(x)?, ids: array(ids)?, weights: array(weights)?, y: array(y)? })
+    let mut step = ftgen::Step::new(tokens, top_k, array(x)?, array(ids)?, array(weights)?, array(y)?);
+    (step.ids_stride, step.weights_stride) = (ids_stride, weights_stride);
+    Ok(step)
+}
+
+#[pyclass]
+struct Handover {
+    /// Absent once it is finished.
+    inner: Option<ftgen::Handover>,
+    settings: Settings,
+}
+
+fn finished() -> PyErr {
+    raise(ftgen::Error::Input("the hand-over is finished".into()))
+}
+
+#[pymethods]
+impl Handover {
+    #[new]
+    fn new(config: Option<&str>, options: &str) -> PyResult<Self> {
+        let settings = Settings::parse(options).map_err(raise)?;
+        Ok(Self { inner: Some(settings.handover(config).map_err(raise)?), settings })
+    }
+
+    fn declare(&mut self, number: usize, layer: &str) -> PyResult<()> {
+        let inner = self.inner.as_mut().ok_or_else(finished)?;
+        embed::layer_config(layer).and_then(|layer| inner.declare(number, &layer)).map_err(raise)
+    }
+
+    fn wants(&self, name: &str) -> PyResult<bool> {
+        self.inner.as_ref().ok_or_else(finished)?.wants(name).map_err(raise)
+    }
+
+    fn push(
+        &mut self,
+        py: Python,
+        name: &str,
+        kind: &str,
+        shape: Vec<usize>,
+        address: usize,
+        bytes: usize,
+    ) -> PyResult<()> {
+        // SAFETY: the Python class holds a contiguous host array of so many bytes for the whole call.
+        let data =
+            if bytes == 0 { &[][..] } else { unsafe { std::slice::from_raw_parts(address as *const u8, bytes) } };
+        let inner = self.inner.as_mut().ok_or_else(finished)?;
+        py.detach(|| inner.push(name, kind, &shape, data)).map_err(raise)
+    }
+
+    fn finish(&mut self, py: Python) -> PyResult<Experts> {
+        let (inner, settings) = (self.inner.take().ok_or_else(finished)?, &self.settings);
+        py.detach(|| settings.load(&inner.finish()?)).map(|experts| Experts(Mutex::new(experts))).map_err(raise)
+    }
+}
+
+/// Why the layer cannot run in this format, if it cannot.
+#[pyfunction]
+fn refusal(layer: &str, format: &str) -> PyResult<Option<String>> {
+    Ok(embed::layer_config(layer).map_err(raise)?.supports(format).err().map(|error| error.to_string()))
 }
 
 #[pyclass(frozen)]
@@ -59,9 +120,13 @@ impl Experts {
         self.with(py, |experts| Ok(embed::to_json(&experts.report()?)))
     }
 
-    fn forward(&self, py: Python, layer: usize, step: Step) -> PyResult<()> {
-        // SAFETY: the Python class holds contiguous host arrays of these shapes for the whole call.
-        self.with(py, |experts| unsafe { embed::forward_host(experts, layer, &arrays(step)?) })
+    fn forward(&self, py: Python, layer: usize, step: Step, threads: Option<usize>) -> PyResult<()> {
+        self.with(py, |experts| {
+            let mut step = arrays(step)?;
+            step.threads.count = threads;
+            // SAFETY: the Python class holds host arrays of these shapes and strides for the whole call.
+            unsafe { experts.run(layer, &step) }
+        })
     }
 
     fn submit(&self, py: Python, layer: usize, step: Step, stream: usize, wait: bool) -> PyResult<()> {
@@ -70,7 +135,7 @@ impl Experts {
             // SAFETY: the Python class passes tensors of these shapes and torch's current stream, and torch frees
             // memory in stream order.
             unsafe {
-                experts.submit(layer, &arrays(step)?, stream)?;
+                experts.start(layer, &arrays(step)?, stream)?;
                 if wait { experts.wait(stream) } else { Ok(()) }
             }
         })
@@ -97,5 +162,7 @@ impl Experts {
 #[pymodule]
 fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
+    module.add_function(wrap_pyfunction!(refusal, module)?)?;
+    module.add_class::<Handover>()?;
     module.add_class::<Experts>()
 }

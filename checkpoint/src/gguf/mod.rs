@@ -12,10 +12,11 @@ use self::header::{Header, Value};
 use crate::error::{error, require};
 use crate::family::{self, Family, UNKNOWN};
 use crate::file::{Data, Folder, MAX_SHARDS};
+use crate::intake::Intake;
 use crate::model::{MAX_LAYERS, no_experts};
-use crate::plan::{Expectation, ExpertTensors, Outline};
+use crate::plan::{Expectation, Outline};
 use crate::quantization::Quantization;
-use crate::tensor::split_layer;
+use crate::tensor::{Place, split_layer};
 use crate::{Model, ModelOptions, Result};
 
 /// `file` is any shard, and `name` its name in the folder.
@@ -37,14 +38,15 @@ pub(crate) fn open(folder: &dyn Folder, name: &str, file: &Arc<dyn Data>, option
     require!(layers <= MAX_LAYERS, Unsupported, "{layers} layers; the limit is {MAX_LAYERS}");
     let named = tensors.iter().filter_map(|tensor| split_layer(&tensor.name));
     let routed: Vec<_> = named.filter(|(_, name)| *name == "ffn_gate_inp.weight").map(|(layer, _)| layer).collect();
-    let tensors = ExpertTensors::sort(tensors, layers)?;
-    if tensors.is_empty() && routed.is_empty() {
+    let mut named = tensors.iter().filter_map(|tensor| split_layer(&tensor.name));
+    if routed.is_empty() && !named.any(|(layer, name)| layer < layers && !matches!(Place::of(name), Ok(None))) {
         return Err(no_experts(architecture));
     }
     let outlines = (0..layers).map(|layer| keys.outline(layer, routed.contains(&layer), options));
     // Conversion has undone any transposing and interleaving, as for an unknown family.
-    let plans = tensors.plan(&outlines.collect::<Result<Vec<_>>>()?, &UNKNOWN, Quantization::implied())?;
-    Model::from_plans(architecture, plans, header.files)
+    let mut intake = Intake::of(outlines.collect::<Result<Vec<_>>>()?, &UNKNOWN);
+    intake.push_all(tensors)?;
+    Model::from_plans(architecture, intake.settle(|_| Arc::new(Quantization::implied()))?, header.files)
 }
 
 /// What `name-00001-of-00003.gguf` has before its numbers.

@@ -34,6 +34,7 @@ shared_constants! {
     /// The fetches of one ensure, which lists them in shared memory.
     MOST_FETCHES = 512;
     MOST_THREADS = 1024;
+    PACK_THREADS = 256;
     COMBINE_THREADS = 128;
     MOST_COMBINE_BLOCKS = 64;
     /// Bytes between the copies of an answer.
@@ -264,11 +265,27 @@ kernel_struct! {
     }
 }
 
+kernel_struct! {
+    pub struct PackArguments {
+        ids: DevicePtr as "const void*",
+        weights: DevicePtr as "const void*",
+        packed_ids: DevicePtr as "i32*",
+        packed_weights: DevicePtr as "float*",
+        /// In elements, from token to token.
+        ids_stride: u64 as "u64",
+        weights_stride: u64 as "u64",
+        ids_dtype: u32 as "u32",
+        weights_dtype: u32 as "u32",
+        routes: u32 as "u32",
+        top_k: u32 as "u32",
+    }
+}
+
 /// The structs in C, each after those that it names.
 pub fn definitions() -> Vec<String> {
     macro_rules! each {
         ($($name:ident)*) => { vec![$($name::c_definition()),*] };
     }
     each!(Entry Slot PoolState Stats Balance Channel RequestHeader Answer
-          PublishArguments EnsureArguments FetchArguments CombineArguments)
+          PublishArguments EnsureArguments FetchArguments CombineArguments PackArguments)
 }

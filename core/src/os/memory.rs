@@ -47,6 +47,23 @@ impl HostMemory {
     }
 }
 
+/// Gives the whole pages within `bytes` back to the system. Those of a mapped file are read again when they are next
+/// touched, and any others become zero.
+///
+/// # Safety
+///
+/// The bytes are a shared mapping of a file, or nothing relies on their values any more.
+pub unsafe fn discard(bytes: &[u8]) {
+    // SAFETY: the call has no pointer.
+    let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
+    let Range { start, end } = bytes.as_ptr_range();
+    let (start, end) = (start.addr().next_multiple_of(page), end.addr() / page * page);
+    if start < end {
+        // SAFETY: the pages lie within the bytes. Locked ones are refused, and then only cost memory.
+        unsafe { libc::madvise(start as *mut _, end - start, libc::MADV_DONTNEED) };
+    }
+}
+
 /// The bytes that this process can still allocate, within its cgroup's limit.
 pub fn available() -> Option<u64> {
     System::this().available_memory()

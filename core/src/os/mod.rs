@@ -6,5 +6,6 @@ compile_error!("ftgen runs on Linux, on x86-64 and AArch64");
 pub mod memory;
 pub mod pending;
 pub mod process;
+pub mod registers;
 pub mod threads;
 pub mod topology;

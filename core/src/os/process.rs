@@ -2,7 +2,9 @@
 
 use std::ffi::{CStr, OsStr, c_void};
 use std::os::unix::ffi::OsStrExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+
+pub use libloading::os::unix::Library;
 
 /// Files that this process has mapped, such as its libraries.
 pub fn mapped_files() -> Vec<PathBuf> {
@@ -18,6 +20,17 @@ pub fn file_of(address: usize) -> Option<PathBuf> {
         let known = libc::dladdr(address as *const c_void, &mut owner) != 0;
         known.then(|| OsStr::from_bytes(CStr::from_ptr(owner.dli_fname).to_bytes()).into())
     }
+}
+
+/// A library that this process has loaded already. Its symbols include those of the libraries that it needs.
+pub fn loaded_library(path: &Path) -> Option<Library> {
+    // SAFETY: RTLD_NOLOAD runs no initializer.
+    unsafe { Library::open(Some(path), libc::RTLD_LAZY | libc::RTLD_NOLOAD) }.ok()
+}
+
+/// The program's global symbols.
+pub fn program() -> Library {
+    Library::this()
 }
 
 /// Lets a closed pipe end the process. Rust ignores that signal, which would make `ftgen emit | head` panic.

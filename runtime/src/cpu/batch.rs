@@ -74,7 +74,7 @@ impl Batch {
     /// Takes a checked step of at least one route. Its weighted rows go to `rows` or, without that, to scratch memory.
     pub fn fill(&mut self, kernels: &Kernels, records: &Records, step: &HostStep, rows: Option<*mut f32>, dedup: bool) {
         self.sort(step.ids, &records.owned);
-        self.split(kernels, records, dedup);
+        self.split(kernels, records, dedup, rows.is_some());
 
         let (hidden, slot) = (kernels.layer.hidden, kernels.plan.slot);
         let tokens = step.x.len() / hidden;
@@ -143,12 +143,12 @@ impl Batch {
     }
 
     /// Gives each expert as few passes as its path allows, of like size.
-    fn split(&mut self, kernels: &Kernels, records: &Records, dedup: bool) {
+    fn split(&mut self, kernels: &Kernels, records: &Records, dedup: bool, exact: bool) {
         self.passes.clear();
         let mut start = 0;
         for &expert in &self.experts {
             let end = std::mem::take(&mut self.cursors[expert]);
-            let path = if dedup { kernels.path_for(end - start) } else { 0 };
+            let path = if dedup { kernels.path_for(end - start, exact) } else { 0 };
             let most = if dedup { kernels.paths[path].plan.most_routes } else { 1 };
             for passes_left in (1..=(end - start).div_ceil(most)).rev() {
                 let routes = start..start + (end - start).div_ceil(passes_left);

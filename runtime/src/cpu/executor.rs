@@ -1,20 +1,23 @@
 //! Runs a layer's experts on the pool.
 
+use ftgen_core::os::registers::SavedRegisters;
+
 use super::batch::Batch;
 use super::kernels::Kernels;
-use super::placement::Seating;
+use super::placement::{MOST_THREADS, Seating};
 use super::pool::{Placement, Pool};
-use super::tasks::{Progress, Sums, Tasks};
+use super::tasks::{HeldTask, Sums, Tasks};
 use super::tier::Tier;
 use crate::bundle::{Family, Problem, Unit};
 use crate::store::Records;
-use crate::{Bundle, Error, HostStep, Options, Precision, Result};
+use crate::{Bundle, Error, HostStep, Options, Precision, Result, Threads};
 
 /// Where a step's results go.
 pub enum Output<'a> {
     /// `[tokens, hidden]`: each token's sum over its routes.
     Tokens(&'a mut [f32]),
-    /// `[tokens * top_k, hidden]`: each route's weighted row, untouched where the route is skipped.
+    /// `[tokens * top_k, hidden]`: each route's weighted row, untouched where the route is skipped. The GPU adds these
+    /// to its own, so they follow the written arithmetic as those do.
     Routes(&'a mut [f32]),
 }
 
@@ -26,7 +29,8 @@ pub struct CpuExecutor {
     dedup: bool,
     kernels: Vec<Kernels>,
     batch: Batch,
-    progress: Progress,
+    held: Box<[HeldTask]>,
+    uses_tiles: bool,
     expert_reads: u64,
 }
 
@@ -45,8 +49,9 @@ impl CpuExecutor {
         let placement = Placement::from(options);
         let pool = if options.openmp { Pool::borrow_openmp(&placement) } else { Pool::new(&placement) }?;
         notes.extend_from_slice(&pool.seating().notes);
-        let (progress, precision, dedup) = (Progress::new(pool.threads()), options.precision, options.dedup);
-        Ok(Self { pool, tier, notes, precision, dedup, kernels, batch, progress, expert_reads: 0 })
+        let (held, precision, dedup) = (HeldTask::none(MOST_THREADS), options.precision, options.dedup);
+        let uses_tiles = tier.features().contains("+amx-tile");
+        Ok(Self { pool, tier, notes, precision, dedup, kernels, batch, held, uses_tiles, expert_reads: 0 })
     }
 
     pub fn tier(&self) -> Tier {
@@ -74,6 +79,12 @@ impl CpuExecutor {
 
     /// Runs a batch of any size. Allocates nothing.
     pub fn run(&mut self, records: &Records, step: &HostStep, output: Output) -> Result<()> {
+        self.run_on(Threads::default(), records, step, output)
+    }
+
+    /// The same on some of the threads, or on an engine's.
+    pub fn run_on(&mut self, threads: Threads, records: &Records, step: &HostStep, output: Output) -> Result<()> {
+        let count = self.pool.count(threads)?;
         let ((tokens, top_k), hidden) = (step.shape(&records.spec)?, records.spec.hidden);
         let (output, per_route) = match output {
             Output::Tokens(y) => (y, false),
@@ -103,9 +114,14 @@ impl CpuExecutor {
             self.expert_reads += self.batch.passes.len() as u64;
             if !self.batch.passes.is_empty() {
                 let sums = Sums { y, tokens: if per_route { 0 } else { x.len() / hidden } };
-                let tasks = Tasks::new(kernels, &records.layout, &self.batch, &self.progress, sums);
-                if let Err(error) = self.pool.run(|worker| tasks.work(worker)) {
-                    self.progress = Progress::new(self.pool.threads());
+                let tasks = Tasks::new(kernels, &records.layout, &self.batch, &self.held[..count], sums);
+                let outcome = self.pool.run_on(threads, |worker| {
+                    // SAFETY: the tier was chosen among those that this processor has.
+                    let _owners = unsafe { SavedRegisters::save(self.uses_tiles) };
+                    tasks.work(worker);
+                });
+                if let Err(error) = outcome {
+                    self.held = HeldTask::none(MOST_THREADS);
                     return Err(error);
                 }
             } else if !per_route {

@@ -48,8 +48,10 @@ impl Kernels {
         })
     }
 
-    /// The place in `paths` of the one for an expert with this many routes.
-    pub fn path_for(&self, routes: usize) -> usize {
-        self.paths.iter().rposition(|path| routes >= path.plan.fewest_routes).unwrap_or(0)
+    /// The place in `paths` of the one for an expert with this many routes. An `exact` one follows the written
+    /// arithmetic.
+    pub fn path_for(&self, routes: usize, exact: bool) -> usize {
+        let suits = |Path { plan, .. }: &Path| routes >= plan.fewest_routes && (plan.reproducible || !exact);
+        self.paths.iter().rposition(suits).unwrap_or(0)
     }
 }

@@ -11,3 +11,4 @@ mod tasks;
 pub use executor::{CpuExecutor, Output};
 pub use ftgen_core::os::topology;
 pub use ftgen_core::{object, tier};
+pub use openmp::OpenMp;

@@ -3,7 +3,7 @@
 use super::topology::{Core, System};
 use crate::{Error, Options, Result};
 
-const MOST_THREADS: usize = 1024;
+pub const MOST_THREADS: usize = 1024;
 
 /// What the user asks for. The default is a thread per physical core, within the affinity mask and the cgroup quota.
 #[derive(Clone, Debug, Default, PartialEq)]

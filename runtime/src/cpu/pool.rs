@@ -16,8 +16,8 @@ use ftgen_core::os::threads::{bind, current_cpu, sleep_while, wake_all};
 
 use super::openmp::OpenMp;
 pub use super::placement::Placement;
-use super::placement::Seating;
-use crate::{Error, Result};
+use super::placement::{MOST_THREADS, Seating};
+use crate::{Error, Result, Team, Threads};
 
 /// A waiting thread keeps its core for this long, which is more than the last task of a decode step takes.
 const KEEP_CORE: Duration = Duration::from_micros(50);
@@ -52,6 +52,8 @@ struct Shared {
     /// Whether each worker is in the job. A flag of its own spares it a contended counter.
     inside: Box<[Padded<AtomicBool>]>,
     sleepers: Padded<AtomicUsize>,
+    /// Workers from this index on sit the jobs out, asleep.
+    wanted: AtomicU32,
     failed: AtomicBool,
     panic: Mutex<Option<String>>,
     stopping: AtomicBool,
@@ -83,10 +85,11 @@ impl Pool {
             seating.notes.push("the CPU kernels have their own threads: no OpenMP runtime is loaded".into());
             return Self::start(seating, None);
         };
-        if *placement != Placement::default() {
-            return Err(Error::Input("with openmp, the OpenMP runtime chooses the threads, cores and rank".into()));
+        if placement.cores.is_some() || placement.rank.is_some() {
+            return Err(Error::Input("with openmp, the OpenMP runtime chooses the cores and the rank".into()));
         }
-        Self::start(Placement { threads: Some(openmp.threads()), ..Placement::default() }.resolve()?, Some(openmp))
+        let threads = placement.threads.or(Some(openmp.threads()));
+        Self::start(Placement { threads, ..Placement::default() }.resolve()?, Some(openmp))
     }
 
     fn start(seating: Seating, borrowed: Option<OpenMp>) -> Result<Self> {
@@ -95,6 +98,7 @@ impl Pool {
             door: Padded(Door { epoch: AtomicU32::new(0), job: UnsafeCell::new(nothing) }),
             inside: (1..seating.threads()).map(|_| Padded::default()).collect(),
             sleepers: Padded::default(),
+            wanted: AtomicU32::new(seating.threads() as u32),
             failed: AtomicBool::new(false),
             panic: Mutex::new(None),
             stopping: AtomicBool::new(false),
@@ -131,11 +135,30 @@ impl Pool {
         }
     }
 
+    /// How many threads a job will have at most.
+    pub fn count(&self, threads: Threads) -> Result<usize> {
+        match threads.count {
+            None => Ok(self.threads()),
+            Some(count) if !(1..=MOST_THREADS).contains(&count) => {
+                Err(Error::Input(format!("{count} threads; the limit is 1 to {MOST_THREADS}")))
+            }
+            Some(count) if threads.team.is_some() || self.borrowed.is_some() => Ok(count),
+            Some(count) => Ok(count.min(self.threads())),
+        }
+    }
+
     /// Runs `job` on this thread and on each worker that wakes before it returns here. Allocates nothing.
     pub fn run(&mut self, job: impl Fn(&Worker) + Sync) -> Result<()> {
-        match self.borrowed {
-            Some(openmp) => openmp.run(self.threads(), |index| self.shared.work(index, &job)),
-            None => self.run_on_workers(&job),
+        self.run_on(Threads::default(), job)
+    }
+
+    /// The same on some of the threads, or on an engine's.
+    pub fn run_on(&mut self, threads: Threads, job: impl Fn(&Worker) + Sync) -> Result<()> {
+        let count = self.count(threads)?;
+        match (threads.team, self.borrowed) {
+            (Some(team), _) => self.shared.run_on_team(team, count, &job),
+            (None, Some(openmp)) => self.shared.run_on_team(&openmp, count, &job),
+            (None, None) => self.run_on_workers(count, &job),
         }
         if !self.shared.failed.load(Relaxed) {
             return Ok(());
@@ -145,7 +168,8 @@ impl Pool {
         Err(Error::Worker(format!("a CPU worker panicked: {message}")))
     }
 
-    fn run_on_workers(&mut self, job: &Job) {
+    fn run_on_workers(&mut self, threads: usize, job: &Job) {
+        self.shared.want(threads);
         self.make_room_for_caller();
         let shared = &*self.shared;
         let door = &shared.door.0;
@@ -168,15 +192,42 @@ impl Drop for Pool {
         self.shared.stopping.store(true, SeqCst);
         self.shared.door.0.epoch.fetch_add(2, SeqCst);
         wake_all(&self.shared.door.0.epoch);
+        self.shared.want(MOST_THREADS + 1);
         self.workers.drain(..).for_each(|worker| drop(worker.join()));
     }
 }
 
 impl Shared {
+    fn want(&self, threads: usize) {
+        if self.wanted.load(Relaxed) != threads as u32 {
+            self.wanted.store(threads as u32, SeqCst);
+            wake_all(&self.wanted);
+        }
+    }
+
+    /// A team may call the job any number of times, so the calls number themselves.
+    fn run_on_team(&self, team: &dyn Team, threads: usize, job: &Job) {
+        let calls = AtomicUsize::new(0);
+        team.run(threads, &|| {
+            let index = calls.fetch_add(1, Relaxed);
+            if index < threads {
+                self.work(index, job);
+            }
+        });
+        if calls.into_inner() == 0 {
+            self.work(0, job);
+        }
+    }
+
     fn serve(&self, index: usize) {
         let (door, inside) = (&self.door.0, &self.inside[index - 1].0);
         let mut seen = 0;
         loop {
+            let wanted = self.wanted.load(SeqCst);
+            if index >= wanted as usize {
+                sleep_while(&self.wanted, wanted);
+                continue;
+            }
             let is_new = |epoch: u32| epoch != seen && epoch % 2 == 1;
             let called = || is_new(door.epoch.load(Relaxed)) || self.stopping.load(Relaxed);
             if !spin_until(STAY_AWAKE, called) {
@@ -192,7 +243,8 @@ impl Shared {
             }
             inside.store(true, SeqCst);
             let epoch = door.epoch.load(SeqCst);
-            if is_new(epoch) {
+            // The caller sets the count before it opens the door.
+            if is_new(epoch) && index < self.wanted.load(SeqCst) as usize {
                 // SAFETY: the door was open after our flag rose, so the caller keeps the job alive until it falls.
                 self.work(index, unsafe { &**door.job.get() });
                 seen = epoch;
@@ -216,7 +268,7 @@ fn describe(panic: &(dyn Any + Send)) -> String {
 }
 
 impl Worker<'_> {
-    /// Below [`Pool::threads`]; 0 is the caller.
+    /// Below the job's number of threads. Among the pool's own, 0 is the caller.
     pub fn index(&self) -> usize {
         self.index
     }

@@ -22,16 +22,11 @@ const IDLE: usize = usize::MAX;
 
 /// For each thread, the first task that it has claimed and not ended. A plain store publishes it: a shared counter of
 /// ended tasks would stall the thread, and its prefetches, for a trip across the chip.
-pub struct Progress(Box<[Padded<AtomicUsize>]>);
+pub struct HeldTask(Padded<AtomicUsize>);
 
-impl Progress {
-    pub fn new(threads: usize) -> Self {
-        Self((0..threads).map(|_| Padded(AtomicUsize::new(IDLE))).collect())
-    }
-
-    /// Every claimed task before this one has ended, and its writes are visible.
-    fn first_open(&self) -> usize {
-        self.0.iter().map(|held| held.0.load(Acquire)).min().unwrap_or(IDLE)
+impl HeldTask {
+    pub fn none(threads: usize) -> Box<[Self]> {
+        (0..threads).map(|_| Self(Padded(AtomicUsize::new(IDLE)))).collect()
     }
 }
 
@@ -46,7 +41,7 @@ pub struct Tasks<'a> {
     kernels: &'a Kernels,
     layout: &'a RecordLayout,
     batch: &'a Batch,
-    progress: &'a Progress,
+    held: &'a [HeldTask],
     sums: Sums,
     /// Tasks for each pass or token.
     up_pieces: usize,
@@ -76,12 +71,12 @@ impl<'a> Tasks<'a> {
         kernels: &'a Kernels,
         layout: &'a RecordLayout,
         batch: &'a Batch,
-        progress: &'a Progress,
+        held: &'a [HeldTask],
         sums: Sums,
     ) -> Self {
         let up_pieces = kernels.layer.intermediate / GRANULE;
         let down_pieces = layout.down.tiles().div_ceil(kernels.plan.down_tiles);
-        let sum_pieces = (progress.0.len() / sums.tokens.max(1)).clamp(1, kernels.layer.hidden / GRANULE);
+        let sum_pieces = (held.len() / sums.tokens.max(1)).clamp(1, kernels.layer.hidden / GRANULE);
         let first_up = batch.inputs.len();
         let first_down = first_up + batch.passes.len() * up_pieces;
         let first_sum = first_down + batch.passes.len() * down_pieces;
@@ -90,7 +85,7 @@ impl<'a> Tasks<'a> {
             kernels,
             layout,
             batch,
-            progress,
+            held,
             sums,
             up_pieces,
             down_pieces,
@@ -105,7 +100,7 @@ impl<'a> Tasks<'a> {
 
     /// Runs tasks until none is left to claim.
     pub fn work(&self, worker: &Worker) {
-        let held = &self.progress.0[worker.index()].0;
+        let held = &self.held[worker.index()].0.0;
         // Whoever claims after us sees this store, so no task is ever claimed and not accounted for.
         held.store(self.claimed.0.load(Relaxed), Relaxed);
         let (mut claim, mut ended, mut streaming) = (self.claim(0), 0, false);
@@ -114,15 +109,15 @@ impl<'a> Tasks<'a> {
             let task = self.task(number);
             // A task that reads weights prefetches the next one's, so that one is claimed before this one begins.
             let weights = self.weights(task);
-            if weights.is_some() && claim.is_empty() && number + self.progress.0.len() < self.first_sum {
+            if weights.is_some() && claim.is_empty() && number + self.held.len() < self.first_sum {
                 claim = self.claim(number);
             }
             if let Some(next) = weights.filter(|_| !std::mem::replace(&mut streaming, true)) {
                 self.call(self.kernels.prefetch, &self.batch.passes[0], 0, 0, next);
             }
             if self.needs(task) > ended {
-                worker.wait_until(|| self.progress.first_open() >= self.needs(task));
-                ended = self.progress.first_open().max(self.needs(task));
+                worker.wait_until(|| self.first_open() >= self.needs(task));
+                ended = self.first_open().max(self.needs(task));
             }
             let next = claim.clone().next().and_then(|next| self.weights(self.task(next)));
             self.run(task, next.or(weights).unwrap_or_default());
@@ -133,12 +128,17 @@ impl<'a> Tasks<'a> {
         held.store(IDLE, Release);
     }
 
+    /// Every claimed task before this one has ended, and its writes are visible.
+    fn first_open(&self) -> usize {
+        self.held.iter().map(|held| held.0.0.load(Acquire)).min().unwrap_or(IDLE)
+    }
+
     /// Claims several tasks while many are left, and single ones towards a stage's end. The more routes an expert has,
     /// the more it costs each thread that takes part to fetch their inputs, so the longer the claims.
     fn claim(&self, last: usize) -> Range<usize> {
         let (plan, batch) = (&self.kernels.plan, self.batch);
         let stage_end = [self.first_up, self.first_sum].into_iter().find(|end| last + 1 < *end).unwrap_or(self.end);
-        let portion = stage_end.saturating_sub(last) / (plan.portions * self.progress.0.len());
+        let portion = stage_end.saturating_sub(last) / (plan.portions * self.held.len());
         let count = portion.clamp(1, plan.claim * batch.routes.len() / batch.passes.len());
         let first = self.claimed.0.fetch_add(count, AcqRel);
         first..self.end.min(first + count)

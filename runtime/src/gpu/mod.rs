@@ -1,11 +1,13 @@
 //! The GPU side.
 
+pub mod buffers;
 pub mod cache;
 pub mod decode;
 pub mod driver;
 pub mod executor;
 pub mod handshake;
-pub mod link;
+pub mod host;
+pub mod pinning;
 pub mod prefill;
 pub mod step;
 

@@ -13,7 +13,7 @@ use crate::bundle::{Family, Key, Problem};
 use crate::cpu::placement::Placement;
 use crate::cpu::tier::Tier;
 use crate::cpu::topology::System;
-use crate::{Backend, Options, Result};
+use crate::{Options, Result};
 
 /// Each entry names its hardware, because machines may share a home folder.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -83,6 +83,11 @@ impl std::fmt::Display for Hardware {
 }
 
 impl Profile {
+    /// This machine's, or an empty one if the options decline it.
+    pub fn for_options(options: &Options) -> Self {
+        if options.ignore_profile { Self::default() } else { Self::load() }
+    }
+
     /// Gives `options` the tuned tier and thread count, where the user chose none and the bundle has `offered` it.
     pub fn complete(&self, options: &mut Options, problem: &Problem, offered: impl Fn(Tier) -> bool) -> Result<()> {
         let hardware = Hardware::new(options, None)?;
@@ -108,17 +113,11 @@ impl Profile {
         self.cpu_setups.iter().find(|setup| setup.problem == problem && setup.hardware.alike(hardware, Family::Cpu))
     }
 
-    /// Moves a resident model's switch to GEMM, unless the user has. With a cache, the GEMM path streams its experts and
-    /// cannot be captured, so the switch stays where the user expects it.
-    pub fn complete_for_gpu(&self, options: &mut Options, problem: &Problem, gpu: &str) {
+    /// The largest batch at which this card's decode kernels beat its GEMM, for resident experts.
+    pub fn decode_tokens(&self, problem: &Problem, gpu: &str) -> Option<usize> {
         let is_ours =
             |switch: &&GpuSwitch| switch.problem == problem.to_string() && switch.hardware.gpu.as_deref() == Some(gpu);
-        let untouched = options.max_decode_tokens == Options::default().max_decode_tokens;
-        if let Some(switch) =
-            self.gpu_switches.iter().find(is_ours).filter(|_| untouched && options.backend == Backend::Gpu)
-        {
-            options.max_decode_tokens = switch.max_decode_tokens;
-        }
+        self.gpu_switches.iter().find(is_ours).map(|switch| switch.max_decode_tokens)
     }
 
     /// The kernel's entry for this hardware. One for other hardware is logged.

@@ -3,8 +3,8 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
+use ftgen::measure::CacheModel;
 use ftgen_runtime::gpu::cache::Fetch;
-use ftgen_runtime::gpu::cache::model::CacheModel;
 use ftgen_runtime::{Policy, Pools};
 use serde::Serialize;
 

@@ -9,7 +9,7 @@ use anyhow::{Result, ensure};
 use ftgen_runtime::profile::Hardware;
 use ftgen_runtime::setup::Setup;
 use ftgen_runtime::store::Records;
-use ftgen_runtime::{Backend, Experts, Model, Options, Policy, Wait, load};
+use ftgen_runtime::{Backend, Experts, Model, Options, Policy, Wait};
 use serde::Serialize;
 
 use super::Common;
@@ -101,6 +101,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
     let numbers = model.chosen_layers(&options)?.into_iter().map(|layer| layer.number);
     options.layers = Some(numbers.take(arguments.layers.map_or(usize::MAX, usize::from)).collect());
     options.max_decode_tokens = arguments.batch.iter().fold(1, |most, &batch| most.max(batch as usize));
+    options.tuned_decode_tokens = false;
     (options.policy, options.workspace_bytes) = (arguments.policy, Some(0));
     let trace = arguments.trace.as_deref().map(Trace::read).transpose()?;
     let chosen = model.chosen_layers(&options)?;
@@ -112,7 +113,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
     let needs_gpu = arguments.backend.iter().find(|backend| !matches!(backend, Backend::Cpu | Backend::Auto));
     options.backend = needs_gpu.copied().unwrap_or_default();
     let probe = Setup::choose(&model, &options, None)?;
-    let records = load::cold_records(&model, &options)?;
+    let records = ftgen::measure::cold_records(&model, &options)?;
     let bytes: usize = records.iter().map(|records| records.bytes().len()).sum();
     let mut backends = arguments.backend.clone();
     if backends.is_empty() {
@@ -178,7 +179,7 @@ impl Bench<'_> {
             tokens.run(&mut experts, timed.div_ceil(3))?;
             if let Some(factor) = slowing {
                 variant.push(format!("CPU {factor}x slower"));
-                experts.gpu()?.after_cpu_work(Box::new(move |busy| linger(busy * (factor - 1))))?;
+                ftgen::measure::CpuHook::install(experts.gpu()?, move |busy| linger(busy * (factor - 1)));
                 tokens.run(&mut experts, ADAPTING_TOKENS)?;
             }
             let before = experts.report()?.gpu.map(|gpu| gpu.total).unwrap_or_default();

@@ -4,8 +4,9 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use ftgen_runtime::cpu::CpuExecutor;
+use ftgen_runtime::gpu::GpuExecutor;
+use ftgen_runtime::gpu::buffers::StepBuffers;
 use ftgen_runtime::gpu::driver::{Device, Graph, Stream, Transfer};
-use ftgen_runtime::gpu::executor::{GpuExecutor, StepBuffers};
 use ftgen_runtime::profile::{Bandwidth, Hardware, Overlap, Served};
 use ftgen_runtime::reference::Sample;
 use ftgen_runtime::store::Records;

@@ -16,6 +16,7 @@ mod step;
 pub mod table;
 mod tokens;
 pub mod trace;
+mod transfers;
 
 use std::path::PathBuf;
 

@@ -27,7 +27,7 @@ const REPLAYS: usize = 21;
 /// The experts that a [`ResidentLayer`] repeats.
 pub fn model_experts(spec: &LayerSpec) -> Result<Records> {
     let few = LayerSpec { experts: DISTINCT_EXPERTS.min(spec.experts), top_k: 1, ..spec.clone() };
-    Ok(Records::synthetic(&few, 1, few.experts)?)
+    Ok(ftgen::measure::synthetic_records(&few, 1, few.experts)?)
 }
 
 pub struct ResidentLayer {

@@ -6,14 +6,12 @@ use std::sync::Arc;
 use anyhow::Result;
 use ftgen_codegen::{Family, Key, Problem};
 use ftgen_formats::LayerSpec;
+use ftgen_runtime::gpu::buffers::StepBuffers;
 use ftgen_runtime::gpu::cache::{CachedLayer, Ensure, Expert, Fetch, SlotCache};
 use ftgen_runtime::gpu::driver::Device;
-use ftgen_runtime::gpu::executor::StepBuffers;
-use ftgen_runtime::gpu::link::{self, Link};
 use ftgen_runtime::gpu::step::StepKernels;
 use ftgen_runtime::profile::Hardware;
 use ftgen_runtime::reference::Sample;
-use ftgen_runtime::store::Records;
 use ftgen_runtime::{CacheStats, DeviceStep, Options, Policy, Wait};
 use serde_json::{Value, json};
 
@@ -22,6 +20,7 @@ use super::bw::geometry;
 use super::measure::median;
 use super::plot::Chart;
 use super::table::{Table, figure, percent};
+use super::transfers::{self, Link};
 
 const LAYERS: usize = 40;
 const ROUNDS: usize = 9;
@@ -69,13 +68,13 @@ pub fn run(arguments: Arguments) -> Result<()> {
 
     let mut handshake = Table::new("publish to combine, with a CPU that only copies a token", &["wait", "µs"]);
     for wait in [Wait::Stream, Wait::Spin] {
-        let (times, wait) = link::round_trips(&kernels, spec.hidden, wait, ROUNDS)?;
+        let (times, wait) = transfers::round_trips(&kernels, spec.hidden, wait, ROUNDS)?;
         let us = median(times.iter().map(|time| time.as_secs_f64() * 1e6));
         handshake.row([wait.to_string(), figure(us)]);
         cases.push(json!({"case": "handshake", "wait": wait, "us": us}));
     }
 
-    let link = Link::new(&kernels, &Arc::new(Records::synthetic(spec, 0, 2)?))?;
+    let link = Link::new(&kernels, &Arc::new(ftgen::measure::synthetic_records(spec, 0, 2)?))?;
     let mut fetch = Table::new("fetch, beside a linear pinned copy", &["experts", "GB/s", "copy, GB/s", "ratio"]);
     for experts in [1, 2, 8] {
         let rounds = (0..ROUNDS).map(|_| Ok((link.fetch_gbps(experts)?, link.copy_gbps(experts)?)));
@@ -133,7 +132,7 @@ fn time_ensure(
     let round = |_| {
         maps.iter().zip(&saved).try_for_each(|(map, saved)| map.write(0, saved))?;
         // SAFETY: as above.
-        Ok(unsafe { link::time_replay(&stream, &graph) }?.as_secs_f64() * 1e6 / calls as f64)
+        Ok(unsafe { transfers::time_replay(&stream, &graph) }?.as_secs_f64() * 1e6 / calls as f64)
     };
     let times: Vec<_> = (0..ROUNDS).map(round).collect::<Result<_>>()?;
     Ok((median(times), cache.stats.read()?[0]))

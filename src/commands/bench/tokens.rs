@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use ftgen_formats::LayerSpec;
+use ftgen_runtime::gpu::buffers::StepBuffers;
 use ftgen_runtime::gpu::driver::{Device, Graph, Stream, Transfer};
-use ftgen_runtime::gpu::executor::StepBuffers;
 use ftgen_runtime::reference::{self, Accuracy, Sample};
 use ftgen_runtime::store::Records;
 use ftgen_runtime::{DeviceStep, Experts, HostStep};

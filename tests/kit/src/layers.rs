@@ -54,9 +54,14 @@ pub fn every_feature() -> Vec<LayerSpec> {
     ]
 }
 
+/// These layers, with seeded random weights.
+pub fn model(layers: &[LayerSpec]) -> ftgen::Model {
+    ftgen::Model { checkpoint: ftgen_checkpoint::Model::synthetic(layers.to_vec(), 1).unwrap() }
+}
+
 /// Distinct random experts.
 pub fn records(layer: &LayerSpec) -> Records {
-    Records::synthetic(layer, 1, layer.experts).unwrap()
+    ftgen::measure::synthetic_records(layer, 1, layer.experts).unwrap()
 }
 
 /// Panics unless `y` is the step's output within the precision's bound.

@@ -6,7 +6,8 @@ y = experts.forward(layer, x, ids, weights)
 
 from ftgen import hf
 from ftgen._errors import Error, InputError
-from ftgen._experts import Experts, Layer, Pending
+from ftgen._experts import Experts, Handover, Layer, Pending, supports
 from ftgen._native import __version__
+from ftgen._tensors import Blocks
 
-__all__ = ["Error", "Experts", "InputError", "Layer", "Pending", "__version__", "hf"]
+__all__ = ["Blocks", "Error", "Experts", "Handover", "InputError", "Layer", "Pending", "__version__", "hf", "supports"]

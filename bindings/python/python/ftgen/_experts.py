@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import operator
 import os
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any, Generic, TypeVar, cast
 
-from ftgen import _arrays, _native
+from ftgen import _arrays, _native, _tensors
 from ftgen._errors import InputError
 
 Array = TypeVar("Array")
@@ -30,16 +32,19 @@ class Layer:
 
 
 class Pending(Generic[Array]):
-    """A submitted step."""
+    """A submitted step. If nobody waits for it, the instance's next step does."""
 
-    def __init__(self, y: Array, finish: Callable[[], None] | None = None, inputs: object = None) -> None:
-        self._y, self._finish, self._inputs = y, finish, inputs
+    def __init__(
+        self, y: Array, finish: Callable[[], None] | None = None, inputs: object = None, lock: Any = None
+    ) -> None:
+        self._y, self._finish, self._inputs, self._lock = y, finish, inputs, lock or contextlib.nullcontext()
 
     def wait(self) -> Array:
         """Completes the step on its stream, without blocking the host, and returns its output."""
-        finish, self._finish = self._finish, None
-        if finish:
-            finish()
+        with self._lock:
+            finish, self._finish = self._finish, None
+            if finish:
+                finish()
         self._inputs = None
         return self._y
 
@@ -53,30 +58,51 @@ class Experts:
     """
 
     def __init__(self, model: str | os.PathLike[str], backend: str = "auto", **options: Any) -> None:
-        given = {name: value for name, value in {"backend": backend, **options}.items() if value is not None}
-        if isinstance(owned := given.get("experts"), range):
-            if owned.step != 1:
-                raise InputError(f"experts is {owned}; its step must be 1")
-            given["experts"] = [owned.start, owned.stop]
-        self._native = _native.Experts(os.fspath(model), json.dumps(given, default=_plain))
+        self._adopt(_native.Experts(os.fspath(model), _options_text(backend, options)), options)
+
+    def _adopt(self, native: _native.Experts, options: Mapping[str, Any]) -> None:
+        self._native = native
         names = [field.name for field in fields(Layer)]
         rows = json.loads(self._native.layers())
         self.layers: dict[int, Layer] = {row["number"]: Layer(*(row[name] for name in names)) for row in rows}
         self.backend: str = self.report()["backend"]
-        self._device: int = given.get("device", 0)
+        self._device: int = options.get("device") or 0
+        # The step that was submitted last. The lock keeps it and the native state in step among threads.
+        self._pending: Pending[Any] | None = None
+        self._lock = threading.RLock()
 
-    def forward(self, layer: int, x: Array, ids: Any, weights: Any) -> Array:
-        """The weighted sum of each token's experts, with the kind, type and device of `x`.
+    @staticmethod
+    def from_tensors(
+        config: Mapping[str, Any], tensors: Iterable[tuple[str, Any]] | Mapping[str, Any], **options: Any
+    ) -> Experts:
+        """Loads the weights that an engine has read: a dict like config.json, and (name, tensor) pairs in any order.
 
-        `x` is [tokens, hidden]; `ids` and `weights` are [tokens, top_k], and an id of -1 skips a route. Contiguous
-        arrays of f32, f16, bf16, i32 and i64 are read in place. GPU tensors run on torch's current stream, also while
-        it is captured; there a bad id is reported by `check` or by a later step.
+        Each tensor is copied, so a generator may free it. Those that are not of the routed experts are passed over.
         """
-        return self._start(layer, x, ids, weights, wait=True).wait()
+        handover = Handover(config, **options)
+        for name, tensor in tensors.items() if isinstance(tensors, Mapping) else tensors:
+            handover.push(name, tensor)
+        return handover.finish()
 
-    def submit(self, layer: int, x: Array, ids: Any, weights: Any) -> Pending[Array]:
+    def forward(
+        self, layer: int, x: Array, ids: Any, weights: Any, *, out: Array | None = None, threads: int | None = None
+    ) -> Array:
+        """The weighted sum of each token's experts, in `out` or else with the kind, type and device of `x`.
+
+        `x` is [..., hidden]; `ids` and `weights` are [..., top_k], and an id of -1 skips a route. `out` may be `x`.
+        Contiguous arrays of f32, f16, bf16, i32 and i64 are read in place. GPU tensors run on torch's current stream,
+        also while it is captured; there a bad id is reported by `check` or by a later step. `threads` is how many
+        threads the cpu backend uses for this call.
+        """
+        with self._lock:
+            return self._start(layer, x, ids, weights, out, threads, wait=True).wait()
+
+    def submit(self, layer: int, x: Array, ids: Any, weights: Any, *, out: Array | None = None) -> Pending[Array]:
         """Like `forward`, but GPU work queued before the result's `wait` overlaps the CPU's share of the step."""
-        return self._start(layer, x, ids, weights, wait=False)
+        with self._lock:
+            pending = self._start(layer, x, ids, weights, out, None, wait=False)
+            self._pending = pending
+            return pending
 
     def check(self) -> None:
         """Raises if a GPU step that has finished met a bad id or a stalled worker."""
@@ -84,39 +110,106 @@ class Experts:
 
     def resize_cache(self, slots: int) -> None:
         """Changes how many experts the GPU cache holds. Capture graphs again afterwards."""
-        self._native.resize_cache(slots)
+        with self._lock:
+            self._settle()
+            self._native.resize_cache(slots)
 
     def save_usage(self, path: str | os.PathLike[str]) -> None:
         """Writes how often the GPU cache has seen each expert routed to, as a file for the option `usage`."""
         self._native.save_usage(os.fspath(path))
 
     def report(self) -> dict[str, Any]:
-        """The backend, tier, threads, pinned bytes, hit rate, split, and every fallback with its reason."""
+        """The backend, tier, threads, steps, pinned bytes, hit rate, split, and every fallback with its reason."""
         return dict(json.loads(self._native.report()))
 
-    def _start(self, layer: int, given: Array, ids: Any, weights: Any, wait: bool) -> Pending[Array]:
+    def _settle(self) -> None:
+        pending, self._pending = self._pending, None
+        if pending:
+            pending.wait()
+
+    def _start(
+        self, layer: int, given: Array, ids: Any, weights: Any, out: Any, threads: int | None, wait: bool
+    ) -> Pending[Array]:
+        self._settle()
         if layer not in self.layers:
             raise InputError(f"layer {layer} is not among the loaded expert layers {list(self.layers)}")
+        if threads is not None and threads < 1:
+            raise InputError(f"threads is {threads}; it must be at least 1")
         x = _arrays.usable("x", given, _arrays.FLOATS)
         ids, weights = _arrays.usable("ids", ids, _arrays.INTEGERS), _arrays.usable("weights", weights, _arrays.FLOATS)
-        gpu = _arrays.on_gpu(x)
-        if any(_arrays.on_gpu(other) != gpu or (gpu and other.device != x.device) for other in (ids, weights)):
-            raise InputError("x, ids and weights must be on one device")
+        if out is not None:
+            _arrays.check_output(out, x)
+        gpu, others = _arrays.on_gpu(x), (ids, weights, x if out is None else out)
+        if any(_arrays.on_gpu(other) != gpu or (gpu and other.device != x.device) for other in others):
+            raise InputError("x, ids, weights and out must be on one device")
         if gpu and self.backend == "cpu":
-            return Pending(self.forward(layer, x.cpu(), ids.cpu(), weights.cpu()).to(x.device))
+            y = self.forward(layer, x.cpu(), ids.cpu(), weights.cpu(), threads=threads)
+            return Pending(y.to(x.device) if out is None else out.copy_(y))
 
-        y = _arrays.empty_like(x)
+        y = _arrays.empty_like(x) if out is None else out
         step = _arrays.describe(self.layers[layer].hidden, x, ids, weights, y)
         if not gpu:
-            self._native.forward(layer, step)
+            self._native.forward(layer, step, threads)
             return Pending(cast(Array, y))
         if x.device.index != self._device:
             raise InputError(f"x is on {x.device}, but the experts were loaded with device={self._device}")
         import torch
 
-        stream = torch.cuda.current_stream(x.device).cuda_stream
-        self._native.submit(layer, step, stream, wait)
-        return Pending(cast(Array, y), None if wait else lambda: self._native.wait(stream), (x, ids, weights))
+        native, stream = self._native, torch.cuda.current_stream(x.device).cuda_stream
+        native.submit(layer, step, stream, wait)
+        return Pending(cast(Array, y), None if wait else lambda: native.wait(stream), (x, ids, weights), self._lock)
+
+
+class Handover:
+    """Takes an engine's weights one tensor at a time, in any order. The keywords are those of `Experts`.
+
+    `config` is a dict like config.json, which declares the layers. Without it, `declare` each one.
+    """
+
+    def __init__(self, config: Mapping[str, Any] | None = None, backend: str = "auto", **options: Any) -> None:
+        text = None if config is None else json.dumps(dict(config), default=_described)
+        self._native, self._options = _native.Handover(text, _options_text(backend, options)), options
+
+    def declare(self, number: int, **layer: Any) -> None:
+        """Adds a layer, before its tensors. It needs `hidden`, `intermediate`, `experts`, `top_k` and `activation`.
+
+        It may have `alpha`, `limit`, `weight_on_input`, `quantization` (a quantization_config), `transposed` and
+        `interleaved`.
+        """
+        self._native.declare(number, json.dumps(layer, default=_described))
+
+    def push(self, name: str, tensor: Any) -> None:
+        """Copies a numpy array, a torch tensor on any device, or `Blocks`, if it is of the routed experts."""
+        if self._native.wants(name):
+            _tensors.push(self._native, name, tensor)
+
+    def finish(self) -> Experts:
+        """Checks that no tensor is missing, and loads the experts."""
+        experts = Experts.__new__(Experts)
+        experts._adopt(self._native.finish(), self._options)
+        return experts
+
+
+def supports(format: str, hidden: int, intermediate: int, experts: int, top_k: int, **layer: Any) -> bool:
+    """Whether such a layer can run in a format such as `nvfp4`. The keywords are those of `Handover.declare`."""
+    layer = dict(activation="silu", hidden=hidden, intermediate=intermediate, experts=experts, top_k=top_k) | layer
+    return _native.refusal(json.dumps(layer, default=_described), format) is None
+
+
+def _options_text(backend: str, options: Mapping[str, Any]) -> str:
+    given = {name: value for name, value in {"backend": backend, **options}.items() if value is not None}
+    if isinstance(owned := given.get("experts"), range):
+        if owned.step != 1:
+            raise InputError(f"experts is {owned}; its step must be 1")
+        given["experts"] = [owned.start, owned.stop]
+    return json.dumps(given, default=_plain)
+
+
+def _described(value: Any) -> Any:
+    """What a configuration in memory has beside JSON: nested configurations, numpy's numbers, and torch's types."""
+    if hasattr(value, "to_dict"):
+        return value.to_dict()
+    return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
 def _plain(value: Any) -> Any:

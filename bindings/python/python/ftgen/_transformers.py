@@ -29,8 +29,7 @@ class RoutedExperts(torch.nn.Module):
     def forward(
         self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
     ) -> torch.Tensor:
-        x = hidden_states.reshape(-1, hidden_states.shape[-1])
-        return self.runtime.forward(self.layer, x, top_k_index, top_k_weights).view(hidden_states.shape)
+        return self.runtime.forward(self.layer, hidden_states, top_k_index, top_k_weights)
 
     def extra_repr(self) -> str:
         return f"layer={self.layer}"

@@ -1,6 +1,5 @@
 //! The GPU's cache of experts: pools of slots, and the maps that ensure keeps on the device.
 
-pub mod model;
 pub mod sizing;
 pub mod usage;
 
@@ -33,7 +32,8 @@ impl Fetch {
         }
     }
 
-    fn count(self, misses: usize) -> usize {
+    #[doc(hidden)]
+    pub fn count(self, misses: usize) -> usize {
         let (cap, fraction) = self.terms();
         cap.min((misses as u32 * fraction + abi::WHOLE / 2) / abi::WHOLE) as usize
     }
@@ -81,7 +81,7 @@ pub enum Source {
 /// An expert, as (layer, index among the layer's owned experts).
 pub type Expert = (usize, usize);
 
-pub struct Pool {
+pub struct SlotPool {
     pub slots: usize,
     /// Its layers' experts: it never needs more slots.
     pub capacity: usize,
@@ -95,7 +95,7 @@ pub struct Pool {
     pub table: Buffer,
 }
 
-impl Pool {
+impl SlotPool {
     /// Nothing can miss.
     pub fn holds_all(&self) -> bool {
         self.residents == self.capacity
@@ -106,7 +106,7 @@ pub struct SlotCache {
     kernels: StepKernels,
     policy: Policy,
     pub layers: Vec<CachedLayer>,
-    pub pools: Vec<Pool>,
+    pub pools: Vec<SlotPool>,
     /// Each layer's first entry, then the number of entries.
     first_entries: Vec<usize>,
     pub entries: Buffer,
@@ -136,7 +136,7 @@ impl SlotCache {
         let pool = |number| {
             let members = || layers.iter().filter(move |layer| layer.pool == number);
             let capacity = members().map(|layer| layer.owned.len()).sum();
-            Ok(Pool {
+            Ok(SlotPool {
                 slots: 0,
                 capacity,
                 record_bytes: members().next().map_or(0, |layer| layer.record_bytes),
@@ -165,7 +165,7 @@ impl SlotCache {
         })
     }
 
-    pub fn pool_of(&self, layer: usize) -> &Pool {
+    pub fn pool_of(&self, layer: usize) -> &SlotPool {
         &self.pools[self.layers[layer].pool]
     }
 

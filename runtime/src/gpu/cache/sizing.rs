@@ -1,6 +1,10 @@
 //! Divides a budget among the pools, and picks what they start with.
 
 use super::{CachedLayer, Expert};
+use crate::Options;
+
+/// The share of the free memory that experts take by default; the engine needs the rest.
+const DEFAULT_SHARE: f64 = 0.8;
 
 /// The size of the whole GPU cache.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -10,6 +14,18 @@ pub enum CacheSize {
     Slots(usize),
     /// A number of bytes.
     Bytes(usize),
+}
+
+impl CacheSize {
+    /// What the options ask for, on a card with so much free memory.
+    pub fn of(options: &Options, free_bytes: usize) -> Self {
+        match (options.slots, options.cache_bytes, options.reserve_bytes) {
+            (Some(slots), ..) => Self::Slots(slots),
+            (_, Some(bytes), _) => Self::Bytes(bytes),
+            (.., Some(reserve)) => Self::Bytes(free_bytes.saturating_sub(reserve)),
+            _ => Self::Bytes((free_bytes as f64 * DEFAULT_SHARE) as usize),
+        }
+    }
 }
 
 /// Each pool's experts, one per slot, from the least wanted to the most: among equal scores, low slots are evicted

@@ -1,55 +1,61 @@
 //! Runs layers on a GPU: the `gpu`, `offload` and `hybrid` backends.
 
 mod cached;
-mod host_step;
-mod pinning;
+mod misses;
+mod order;
+mod packing;
 mod prompts;
 mod report;
 mod self_check;
+mod sharing;
+mod slots;
 mod staging;
 
 use std::sync::Arc;
 
 use cached::Cached;
-pub use cached::CpuHook;
-pub use host_step::StepBuffers;
-pub use pinning::Pinned;
+use order::StepOrder;
+use packing::PackedRoutes;
 use prompts::Prompts;
+pub use prompts::most_overhead_bytes;
 pub use report::GpuReport;
 
+use super::buffers::StepBuffers;
 use super::cache::sizing::CacheSize;
 use super::decode::DecodeKernels;
 use super::driver::{Buffer, Device, Stream};
 use super::handshake::proof::{self, Proved};
+use super::host::{Host, no_cpu};
+use super::pinning;
+use super::prefill::CpuLayer;
 use super::step::StepKernels;
 use crate::bundle::Problem;
-use crate::cpu::CpuExecutor;
 use crate::cpu::placement::Placement;
+use crate::cpu::{CpuExecutor, Output};
 use crate::step::ExpertWork;
 use crate::store::Records;
-use crate::{Backend, Bundle, DeviceStep, Error, HostStep, Options, Result};
+use crate::{Backend, Bundle, DeviceStep, Error, HostStep, Options, Result, Step};
 
 /// Keeps a chunk's counts within 32 bits.
 const MOST_DECODE_TOKENS: usize = 4096;
 
 pub struct GpuExecutor {
     kernels: StepKernels,
-    /// The expert kernels of each distinct kind of layer.
-    kinds: Vec<DecodeKernels>,
+    host: Arc<Host>,
+    /// Each layer's kind. Layers of a kind have one problem, and share their expert kernels.
+    kinds: Vec<usize>,
+    decode: Vec<DecodeKernels>,
+    max_decode_tokens: usize,
     prompts: Option<Prompts>,
-    layers: Vec<Layer>,
+    packed: PackedRoutes,
     weights: Weights,
     proved: Proved,
+    order: StepOrder,
     /// The step between `submit` and `finish`.
     submitted: Option<Submitted>,
     /// For `run_host`.
     own_stream: Arc<Stream>,
     buffers: Option<StepBuffers>,
-}
-
-struct Layer {
-    records: Arc<Records>,
-    kind: usize,
 }
 
 enum Weights {
@@ -83,48 +89,65 @@ impl GpuExecutor {
         cpu: Option<CpuExecutor>,
         options: &Options,
     ) -> Result<Self> {
+        Self::sharing(&Host::new(layers, cpu), device, bundle, options)
+    }
+
+    /// An executor for a host side that may serve other executors too.
+    pub fn sharing(host: &Arc<Host>, device: &Device, bundle: &Bundle, options: &Options) -> Result<Self> {
         match options.backend {
             Backend::Auto | Backend::Cpu => Err(Error::Input(format!("{} is not a GPU backend", options.backend))),
-            Backend::Hybrid if cpu.is_none() => Err(Error::Input("the hybrid backend needs CPU kernels".into())),
+            Backend::Hybrid if host.cpu().is_none() => Err(no_cpu()),
             _ => check_options(options),
         }?;
         if device.info().unproven {
-            self_check::run(device, bundle, &layers, options)?;
+            self_check::run(device, bundle, &host.layers, options)?;
         }
-        Self::unchecked(device, bundle, layers, cpu, options)
+        Self::unchecked(host, device, bundle, options)
     }
 
-    fn unchecked(
-        device: &Device,
-        bundle: &Bundle,
-        layers: Vec<Arc<Records>>,
-        cpu: Option<CpuExecutor>,
-        options: &Options,
-    ) -> Result<Self> {
-        let mut problems = Vec::new();
-        let mut classify = |records: Arc<Records>| {
+    fn unchecked(host: &Arc<Host>, device: &Device, bundle: &Bundle, options: &Options) -> Result<Self> {
+        let (mut problems, mut kinds) = (Vec::new(), Vec::new());
+        for records in &host.layers {
             let problem = Problem { layer: records.spec.clone(), precision: options.precision };
-            let kind = problems.iter().position(|known| *known == problem).unwrap_or(problems.len());
-            problems.extend((kind == problems.len()).then_some(problem));
-            Layer { records, kind }
-        };
-        let layers: Vec<_> = layers.into_iter().map(&mut classify).collect();
+            let known = problems.iter().position(|known| *known == problem);
+            kinds.push(known.unwrap_or(problems.len()));
+            if known.is_none() {
+                problems.push(problem);
+            }
+        }
         let widest = problems.iter().max_by_key(|problem| problem.layer.experts);
         let kernels = StepKernels::new(device, bundle, widest.ok_or(Error::Input("there is no layer to run".into()))?)?;
         let load = |problem| DecodeKernels::new(device, bundle, problem, options.max_decode_tokens);
-        let kinds = problems.iter().map(load).collect::<Result<_>>()?;
-        let prompts = Prompts::new(device, bundle, &problems, &layers, options)?;
+        let decode = problems.iter().map(load).collect::<Result<_>>()?;
+        let prompts = Prompts::new(device, bundle, &problems, &host.layers, options)?;
+        let packed = PackedRoutes::new(device)?;
 
         let (weights, proved) = if options.backend == Backend::Gpu {
-            let buffers = layers.iter().map(|layer| pinning::upload(device, &layer.records)).collect::<Result<_>>()?;
+            let buffers = host.layers.iter().map(|records| pinning::upload(device, records)).collect::<Result<_>>()?;
             (Weights::Resident(buffers), proof::choose(&kernels, None)?)
         } else {
-            let cpu = cpu.filter(|_| options.backend == Backend::Hybrid);
-            let (cached, proved) = Cached::new(&kernels, &layers, cpu, options)?;
+            let (cached, proved) = Cached::new(&kernels, host, &kinds, options)?;
             (Weights::Cached(Box::new(cached)), proved)
         };
-        let own_stream = Arc::new(device.stream()?);
-        Ok(Self { kernels, kinds, prompts, layers, weights, proved, submitted: None, own_stream, buffers: None })
+        Ok(Self {
+            kernels,
+            host: host.clone(),
+            kinds,
+            decode,
+            max_decode_tokens: options.max_decode_tokens,
+            prompts,
+            packed,
+            weights,
+            proved,
+            order: StepOrder::new(device)?,
+            submitted: None,
+            own_stream: Arc::new(device.stream()?),
+            buffers: None,
+        })
+    }
+
+    pub fn host(&self) -> &Arc<Host> {
+        &self.host
     }
 
     pub fn device(&self) -> &Device {
@@ -137,26 +160,59 @@ impl GpuExecutor {
     /// # Safety
     ///
     /// The step's arrays hold what it says, and stay as they are until the stream has done `finish`'s work. They and
-    /// the executor outlive that, in every replay if it is captured. Steps of one executor never overlap.
+    /// the executor outlive that, in every replay if it is captured. No replay overlaps another step of this executor.
     pub unsafe fn submit(&mut self, layer: usize, step: &DeviceStep, stream: &Stream) -> Result<()> {
+        // SAFETY: the two have one contract.
+        unsafe { self.submit_strided(layer, &Step::from(*step), stream) }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Self::submit`].
+    pub unsafe fn submit_strided(&mut self, layer: usize, step: &Step, stream: &Stream) -> Result<()> {
         if self.submitted.is_some() {
             return Err(Error::Input("the previous step was submitted but not finished".into()));
         }
         self.check()?;
-        step.check()?;
+        step.check_for_gpu(self.records(layer)?.spec.hidden)?;
         self.proved.admit(stream)?;
-        self.layer(layer)?;
-        // SAFETY: the caller's promise.
-        let rest = if step.tokens == 0 { None } else { unsafe { self.start(layer, step, stream) }? };
+        self.order.begin(stream)?;
+        // SAFETY: the step has been checked, and the caller vouches for its memory.
+        let started = unsafe {
+            match step.tokens {
+                0 => Ok(None),
+                _ if step.is_contiguous() => self.start(layer, &step.arrays(), stream),
+                _ => self.start_packed(layer, step, stream),
+            }
+        };
+        // What was enqueued before a failure uses the buffers too.
+        let rest = started.inspect_err(|_| drop(self.order.end(stream)))?;
         self.submitted = Some(Submitted { layer, rest });
         Ok(())
     }
 
+    /// Chunks of like size leave no short one, which would take other kernels than the rest.
+    unsafe fn start_packed(&mut self, layer: usize, step: &Step, stream: &Stream) -> Result<Option<DeviceStep>> {
+        let (hidden, chunks) =
+            (self.host.layers[layer].spec.hidden, step.tokens.div_ceil(packing::MOST_ROUTES / step.top_k));
+        let mut rest = None;
+        for number in 0..chunks {
+            let chunk = step.chunk(step.tokens * number / chunks..step.tokens * (number + 1) / chunks, hidden);
+            // SAFETY: the chunk lies within the caller's arrays and fits the packed ones, whose last reader is before it.
+            unsafe {
+                self.combine(layer, rest, stream)?;
+                let packed = self.packed.pack(&self.kernels, stream, &chunk)?;
+                rest = self.start(layer, &packed, stream)?;
+            }
+        }
+        Ok(rest)
+    }
+
     /// Returns the chunk that is yet to be combined.
-    unsafe fn start(&mut self, number: usize, step: &DeviceStep, stream: &Stream) -> Result<Option<DeviceStep>> {
-        let layer @ Layer { records, kind } = &self.layers[number];
-        let prompts = self.prompts.as_mut().filter(|prompts| step.tokens > prompts.decode_tokens);
-        // SAFETY: the caller's promise; the weights are this executor's own.
+    unsafe fn start(&mut self, layer: usize, step: &DeviceStep, stream: &Stream) -> Result<Option<DeviceStep>> {
+        let (records, kind) = (&self.host.layers[layer], self.kinds[layer]);
+        let prompts = self.prompts.as_mut().filter(|_| step.tokens > self.max_decode_tokens);
+        // SAFETY: the caller vouches for the step; the weights are this executor's own.
         unsafe {
             match (&self.weights, prompts) {
                 _ if step.top_k == 0 => {
@@ -165,21 +221,27 @@ impl GpuExecutor {
                 (Weights::Resident(buffers), prompts) => {
                     let work = ExpertWork {
                         step: *step,
-                        records: buffers[number].ptr(),
+                        records: buffers[layer].ptr(),
                         present: records.owned.clone(),
                         id_limit: records.spec.experts,
                         fault: self.kernels.fault_word(),
                         per_route: false,
                     };
                     match prompts {
-                        Some(prompts) => prompts.run_resident(stream, layer, &work)?,
-                        None => self.kinds[*kind].enqueue(stream, &work)?,
+                        Some(prompts) => prompts.run_resident(stream, kind, &work)?,
+                        None => self.decode[kind].enqueue(stream, &work)?,
                     }
                 }
                 (Weights::Cached(cached), Some(prompts)) if !stream.is_capturing()? => {
-                    prompts.stream(stream, cached, number, layer, step)?;
+                    // The host plans the copies from what the cache holds. A failed step may have left rubbish in a
+                    // slot, or a worker holding the CPU.
+                    stream.synchronize()?;
+                    cached.check()?;
+                    let mut on_cpu = |step: &HostStep, y: &mut [f32]| self.host.compute(layer, step, Output::Tokens(y));
+                    let cpu = cached.policy.sharing.is_some().then_some(&mut on_cpu as CpuLayer);
+                    prompts.stream(stream, kind, records, &cached.slots.resident(layer)?, step, cpu)?;
                 }
-                (Weights::Cached(cached), _) => return cached.submit(stream, number, step, &self.kinds[*kind]),
+                (Weights::Cached(cached), _) => return cached.submit(stream, layer, step, &self.decode[kind]),
             }
         }
         Ok(None)
@@ -191,19 +253,25 @@ impl GpuExecutor {
     ///
     /// As for [`Self::submit`], on the same stream.
     pub unsafe fn finish(&mut self, stream: &Stream) -> Result<()> {
-        match (self.submitted.take(), &self.weights) {
-            (None, _) => Err(Error::Input("no step has been submitted".into())),
-            // SAFETY: the caller's promise.
-            (Some(Submitted { layer, rest: Some(step) }), Weights::Cached(cached)) => unsafe {
-                cached.finish(stream, layer, &step)
-            },
+        let Submitted { layer, rest } =
+            self.submitted.take().ok_or_else(|| Error::Input("no step has been submitted".into()))?;
+        // SAFETY: the chunk is the one that was started on this stream.
+        let combined = unsafe { self.combine(layer, rest, stream) };
+        combined.and(self.order.end(stream))
+    }
+
+    /// `rest` is what [`Self::start`] last returned.
+    unsafe fn combine(&self, layer: usize, rest: Option<DeviceStep>, stream: &Stream) -> Result<()> {
+        match (rest, &self.weights) {
+            // SAFETY: the cache returned this chunk.
+            (Some(step), Weights::Cached(cached)) => unsafe { cached.finish(stream, layer, &step) },
             _ => Ok(()),
         }
     }
 
     /// Runs a step whose arrays are in host memory, and waits for it.
     pub fn run_host(&mut self, layer: usize, step: &HostStep, y: &mut [f32]) -> Result<()> {
-        let (tokens, top_k) = step.shape(&self.layer(layer)?.records.spec)?;
+        let (tokens, top_k) = step.shape(&self.records(layer)?.spec)?;
         if y.len() != step.x.len() {
             return Err(Error::Input(format!("the output has {} values, and needs {}", y.len(), step.x.len())));
         }
@@ -233,28 +301,24 @@ impl GpuExecutor {
         self.kernels.take_fault()
     }
 
-    /// Gives the cache another size, and fills it with the experts used most. No step may be running, and graphs must
+    /// Gives the cache another size, and fills it with the experts used most. No replay may be running, and graphs must
     /// be captured again: a replay of an older one touches no slot and is reported.
     pub fn resize(&mut self, size: CacheSize) -> Result<()> {
         if self.submitted.is_some() {
             return Err(Error::Input("the cache cannot be resized between submit and finish".into()));
         }
-        self.cached()?.resize(size)
+        self.order.synchronize()?;
+        self.cached()?.slots.resize(size)
     }
 
     /// Writes how often each expert has been routed to, for [`Options::usage`].
     pub fn save_usage(&mut self, path: &std::path::Path) -> Result<()> {
-        super::cache::usage::write(path, self.cached()?.uses()?)
+        super::cache::usage::write(path, self.cached()?.slots.uses()?)
     }
 
     /// Starts the self-tuning split from a measured share of the misses for the link.
     pub fn start_split(&mut self, fetch_fraction: f64) -> Result<()> {
-        self.cached()?.start_split(fetch_fraction)
-    }
-
-    /// Lets tests and benchmarks disturb the CPU side.
-    pub fn after_cpu_work(&mut self, hook: CpuHook) -> Result<()> {
-        self.cached().map(|cached| cached.after_cpu_work(hook))
+        self.cached()?.policy.sharing.iter().try_for_each(|sharing| sharing.start_from(fetch_fraction))
     }
 
     fn cached(&mut self) -> Result<&mut Cached> {
@@ -264,21 +328,25 @@ impl GpuExecutor {
         }
     }
 
-    fn layer(&self, layer: usize) -> Result<&Layer> {
-        self.layers.get(layer).ok_or_else(|| Error::Input(format!("no layer {layer} among {}", self.layers.len())))
+    fn records(&self, layer: usize) -> Result<&Arc<Records>> {
+        let layers = &self.host.layers;
+        layers.get(layer).ok_or_else(|| Error::Input(format!("no layer {layer} among {}", layers.len())))
     }
 }
 
 /// Checks the options that only the GPU uses.
 pub fn check_options(options: &Options) -> Result<()> {
     let Options { max_decode_tokens, fetch_fraction, deadline_ms, .. } = *options;
-    Err(Error::Input(if !(1..=MOST_DECODE_TOKENS).contains(&max_decode_tokens) {
-        format!("max_decode_tokens is {max_decode_tokens}; the limit is 1 to {MOST_DECODE_TOKENS}")
-    } else if let Some(fraction) = fetch_fraction.filter(|fraction| !(0.0..=1.0).contains(fraction)) {
-        format!("the fetch fraction is {fraction}; it must be from 0 to 1")
-    } else if deadline_ms == 0 {
-        "the deadline must be at least 1 ms".into()
-    } else {
-        return Ok(());
-    }))
+    if !(1..=MOST_DECODE_TOKENS).contains(&max_decode_tokens) {
+        return Err(Error::Input(format!(
+            "max_decode_tokens is {max_decode_tokens}; the limit is 1 to {MOST_DECODE_TOKENS}"
+        )));
+    }
+    if let Some(fraction) = fetch_fraction.filter(|fraction| !(0.0..=1.0).contains(fraction)) {
+        return Err(Error::Input(format!("the fetch fraction is {fraction}; it must be from 0 to 1")));
+    }
+    if deadline_ms == 0 {
+        return Err(Error::Input("the deadline must be at least 1 ms".into()));
+    }
+    Ok(())
 }

@@ -1,22 +1,33 @@
 //! Steps with many tokens, which go to the grouped GEMM. They read the cache and never change it.
 
-use super::Layer;
-use super::cached::{Cached, Helper, lock};
+use std::sync::Arc;
+
 use crate::bundle::Problem;
-use crate::cpu::Output;
-use crate::gpu::driver::{Buffer, Device, Stream};
+use crate::gpu::driver::{Buffer, Device, DevicePtr, Stream};
 use crate::gpu::prefill::{CpuLayer, MOST_WORKSPACE_BYTES, PrefillKernels, StreamedLayer, Streamer};
 use crate::step::ExpertWork;
-use crate::{Backend, Bundle, DeviceStep, Error, HostStep, Options, Result};
+use crate::store::Records;
+use crate::{Backend, Bundle, DeviceStep, Error, Options, Result};
 
 /// The default workspace runs this many tokens as one chunk, within a bound and a share of the card's memory.
 const USUAL_TOKENS: usize = 16_384;
 const USUAL_BYTES: usize = 1 << 30;
 const MEMORY_SHARE: usize = 16;
 
+/// Room for the kernels' code and the decode kernels' scratch memory.
+const SCRATCH_BYTES: usize = 128 << 20;
+
+fn usual_bound(device: &Device) -> usize {
+    USUAL_BYTES.min(device.info().memory_bytes / MEMORY_SHARE)
+}
+
+/// About the most device memory that an executor takes beside resident experts.
+pub fn most_overhead_bytes(device: &Device, options: &Options) -> usize {
+    let workspace = if options.uses_prefill() { options.workspace_bytes.unwrap_or(usual_bound(device)) } else { 0 };
+    workspace.min(MOST_WORKSPACE_BYTES) + SCRATCH_BYTES
+}
+
 pub struct Prompts {
-    /// Longer steps come here.
-    pub decode_tokens: usize,
     kinds: Vec<PrefillKernels>,
     pub workspace: Buffer,
     streamer: Option<Streamer>,
@@ -28,7 +39,7 @@ impl Prompts {
         device: &Device,
         bundle: &Bundle,
         problems: &[Problem],
-        layers: &[Layer],
+        layers: &[Arc<Records>],
         options: &Options,
     ) -> Result<Option<Self>> {
         if !options.uses_prefill() {
@@ -43,57 +54,43 @@ impl Prompts {
                 + if streams { 8 * USUAL_TOKENS * layer.hidden } else { 0 }
         };
         let usual = kinds.iter().zip(problems).map(wanted).fold(0, usize::max);
-        let bytes =
-            options.workspace_bytes.unwrap_or(usual.min(USUAL_BYTES).min(device.info().memory_bytes / MEMORY_SHARE));
+        let bytes = options.workspace_bytes.unwrap_or(usual.min(usual_bound(device)));
         let workspace = device
             .allocate(bytes.min(MOST_WORKSPACE_BYTES))
             .map_err(|error| Error::Memory(format!("the workspace for long prompts does not fit: {error}")))?;
-        let staging = |Layer { records, .. }: &Layer| {
+        let staging = |records: &Arc<Records>| {
             Streamer::STAGING_BYTES.min(2 * records.bytes().len()).max(2 * records.layout.bytes)
         };
         let streamer =
             streams.then(|| Streamer::new(device, layers.iter().map(staging).fold(0, usize::max))).transpose()?;
-        Ok(Some(Self { decode_tokens: options.max_decode_tokens, kinds, workspace, streamer }))
+        Ok(Some(Self { kinds, workspace, streamer }))
     }
 
     /// # Safety
     ///
     /// As for `GpuExecutor::submit`; the work names the layer's resident records.
-    pub unsafe fn run_resident(&self, stream: &Stream, layer: &Layer, work: &ExpertWork) -> Result<()> {
+    pub unsafe fn run_resident(&self, stream: &Stream, kind: usize, work: &ExpertWork) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { self.kinds[layer.kind].enqueue(stream, work, (&self.workspace).into()) }
+        unsafe { self.kinds[kind].enqueue(stream, work, (&self.workspace).into()) }
     }
 
-    /// Waits for the stream, since the host plans the copies from the routes and from what the cache holds.
+    /// Runs a layer whose records are on the host, apart from the `resident` ones.
     ///
     /// # Safety
     ///
-    /// As for `GpuExecutor::submit`.
+    /// As for `GpuExecutor::submit`; the resident records change only in later steps.
     pub unsafe fn stream(
         &mut self,
         stream: &Stream,
-        cached: &Cached,
-        number: usize,
-        layer: &Layer,
+        kind: usize,
+        records: &Records,
+        resident: &[DevicePtr],
         step: &DeviceStep,
+        cpu: Option<CpuLayer>,
     ) -> Result<()> {
-        stream.synchronize()?;
-        // A failed step may have left rubbish in a slot, or a worker holding the CPU.
-        cached.check()?;
-        let pool = cached.cache.pool_of(number);
-        let address = |slot: i32| usize::try_from(slot).map_or(0, |slot| pool.records.at(slot * pool.record_bytes));
-        let resident: Vec<_> = cached.cache.entries(number)?.iter().map(|entry| address(entry.slot)).collect();
-        let records = &*layer.records;
-        let mut on_cpu = match &cached.helper {
-            Helper::Cpu { side, .. } => {
-                Some(|step: &HostStep, y: &mut [f32]| lock(side).executor.run(records, step, Output::Tokens(y)))
-            }
-            _ => None,
-        };
-        let streamed = StreamedLayer { kernels: &self.kinds[layer.kind], records, resident: &resident };
-        let (streamer, cpu) =
-            (self.streamer.as_mut().expect("a cached backend has one"), on_cpu.as_mut().map(|cpu| cpu as CpuLayer));
-        // SAFETY: the caller's promise; slots change only in later steps on this stream.
-        unsafe { streamer.run(stream, streamed, step, (&self.workspace).into(), cpu) }.map(drop)
+        let layer = StreamedLayer { kernels: &self.kinds[kind], records, resident };
+        let streamer = self.streamer.as_mut().expect("a cached backend has one");
+        // SAFETY: the caller vouches for the step and the records; the workspace is ours.
+        unsafe { streamer.run(stream, layer, step, (&self.workspace).into(), cpu) }.map(drop)
     }
 }

@@ -2,7 +2,6 @@
 
 use serde::Serialize;
 
-use super::cached::Helper;
 use super::{GpuExecutor, Weights};
 use crate::gpu::step::abi::Stats;
 use crate::{Result, Wait};
@@ -19,6 +18,8 @@ pub struct GpuReport {
     pub cache_bytes: usize,
     /// Device memory in which long prompts run.
     pub workspace_bytes: usize,
+    /// The largest batch that takes the decode kernels.
+    pub max_decode_tokens: usize,
     /// Host memory that is pinned for fetching.
     pub pinned_bytes: usize,
     /// The share of the routed experts that were resident.
@@ -44,17 +45,15 @@ impl GpuExecutor {
         let mut fallbacks = self.proved.fallbacks.clone();
         let (slots, cache_bytes, pinned_bytes, stats) = match &self.weights {
             Weights::Resident(buffers) => {
-                let slots = self.layers.iter().map(|layer| layer.records.owned.len()).collect();
+                let slots = self.host.layers.iter().map(|records| records.owned.len()).collect();
                 (slots, buffers.iter().map(|buffer| buffer.bytes()).sum(), 0, vec![Stats::default()])
             }
             Weights::Cached(cached) => {
-                let pools = || cached.cache.pools.iter();
-                let pinned: usize = cached.pinned.iter().flatten().map(|layer| layer.records.bytes().len()).sum();
-                let staging = if let Helper::Staging(staging) = &cached.helper { staging.buffer.bytes() } else { 0 };
-                fallbacks.extend(cached.pin_note.iter().chain(&cached.size_note).cloned());
+                let (cache, policy) = (&cached.slots.cache, &cached.policy);
+                fallbacks.extend(policy.note.iter().chain(&cached.slots.note).cloned());
                 fallbacks.extend(cached.check().err().map(|error| error.to_string()));
-                let bytes = pools().map(|pool| pool.records.bytes()).sum();
-                (pools().map(|pool| pool.slots).collect(), bytes, pinned + staging, cached.cache.stats.read()?)
+                let bytes = cache.pools.iter().map(|pool| pool.records.bytes()).sum();
+                (cache.pools.iter().map(|pool| pool.slots).collect(), bytes, policy.pinned_bytes(), cache.stats.read()?)
             }
         };
         Ok(GpuReport {
@@ -62,6 +61,7 @@ impl GpuExecutor {
             slots,
             cache_bytes,
             workspace_bytes: self.prompts.as_ref().map_or(0, |prompts| prompts.workspace.bytes()),
+            max_decode_tokens: self.max_decode_tokens,
             pinned_bytes,
             hit_rate: stats[0].hit_rate(),
             fetch_share: stats[0].fetch_share(),

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::GpuExecutor;
 use crate::gpu::driver::Device;
+use crate::gpu::host::Host;
 use crate::reference::{self, Accuracy, Sample};
 use crate::store::Records;
 use crate::{Backend, Bundle, Error, HostStep, Options, Result};
@@ -39,7 +40,7 @@ pub fn run(device: &Device, bundle: &Bundle, layers: &[Arc<Records>], options: &
         max_decode_tokens,
         ..Options::default()
     };
-    let mut executor = GpuExecutor::unchecked(device, bundle, kinds.clone(), None, &options)?;
+    let mut executor = GpuExecutor::unchecked(&Host::new(kinds.clone(), None), device, bundle, &options)?;
 
     for (layer, records) in kinds.iter().enumerate() {
         let (spec, mut sample) = (&records.spec, Sample::new(&records.spec, DISTINCT_TOKENS, 1));

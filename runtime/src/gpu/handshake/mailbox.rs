@@ -54,6 +54,13 @@ pub struct Request<'a> {
     pub rows: &'a mut [f32],
 }
 
+/// The records that the GPU is about to fetch.
+pub struct StagingRequest<'a> {
+    pub layer: usize,
+    /// (expert, slot), where experts count from the first owned one.
+    pub fetches: &'a [[u32; 2]],
+}
+
 pub struct Mailbox {
     pub memory: Buffer,
     pub gate: Buffer,
@@ -113,15 +120,31 @@ impl Mailbox {
         (asked != self.answered.load(Ordering::Relaxed)).then_some(asked)
     }
 
+    fn header_member(&self, offset: usize) -> usize {
+        self.memory.word(self.header + offset).load(Ordering::Relaxed) as usize
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Self::request`], in a mailbox for staging.
+    pub unsafe fn staging_request(&self) -> StagingRequest<'_> {
+        let count = self.memory.word(self.ids).load(Ordering::Relaxed) as usize;
+        // SAFETY: so many pairs follow the count's, and they stay unchanged as a request's inputs do.
+        let fetches = unsafe { std::slice::from_raw_parts(self.memory.host().add(self.ids + 8).cast(), count) };
+        StagingRequest { layer: self.header_member(offset_of!(RequestHeader, layer)), fetches }
+    }
+
     /// # Safety
     ///
     /// Only one thread calls it, once for each ring of the doorbell.
     pub unsafe fn request(&self) -> Request<'_> {
-        let header = |member| self.memory.word(self.header + member).load(Ordering::Relaxed) as usize;
+        let header = |member| self.header_member(member);
         let (layer, tokens) = (header(offset_of!(RequestHeader, layer)), header(offset_of!(RequestHeader, tokens)));
         let (routes, hidden) = (tokens * header(offset_of!(RequestHeader, top_k)), self.hidden[layer]);
         let at = |offset| self.memory.host().wrapping_add(offset);
-        // SAFETY: publish keeps within the capacity, and the GPU leaves these alone until the gate opens.
+        // SAFETY: publish keeps within the capacity, and writes again only after an answer. The watchdog may refuse
+        // the request while the worker still holds these; combine then drops the rows and sets `Channel::failed`,
+        // after which publish writes nothing.
         unsafe {
             let x = std::slice::from_raw_parts(at(self.x).cast(), tokens * hidden);
             let ids = std::slice::from_raw_parts(at(self.ids).cast(), routes);

@@ -8,9 +8,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use mailbox::Mailbox;
-pub use mailbox::{Capacity, Request};
-use server::Server;
-pub use server::Work;
+pub use mailbox::{Capacity, Request, StagingRequest};
+use server::{Server, Work};
 
 use super::driver::{Buffer, DevicePtr, Stream, Until};
 use super::step::abi::{Channel, CombineArguments, GATE_OPEN, PublishArguments};
@@ -29,8 +28,33 @@ pub struct Handshake {
 }
 
 impl Handshake {
-    /// `hidden` has each layer's size, and `wait` is a way that [`proof::choose`] has proved.
-    pub fn new(
+    /// One whose CPU computes routes. `hidden` has each layer's size, and `wait` is a way that [`proof::choose`] has
+    /// proved.
+    pub fn for_rows(
+        kernels: &StepKernels,
+        capacity: Capacity,
+        hidden: Vec<usize>,
+        wait: Wait,
+        deadline: Duration,
+        compute: impl FnMut(Request<'_>) -> Result<()> + Send + 'static,
+    ) -> Result<Self> {
+        Self::new(kernels, capacity, hidden, wait, deadline, Work::Rows(Box::new(compute)))
+    }
+
+    /// One whose CPU copies up to `fetches` records of one of so many layers.
+    pub fn for_staging(
+        kernels: &StepKernels,
+        fetches: usize,
+        layers: usize,
+        wait: Wait,
+        deadline: Duration,
+        copy: impl FnMut(StagingRequest<'_>) + Send + 'static,
+    ) -> Result<Self> {
+        let capacity = Capacity { tokens: 1, routes: list_words(fetches), hidden: 0 };
+        Self::new(kernels, capacity, vec![0; layers], wait, deadline, Work::Staging(Box::new(copy)))
+    }
+
+    fn new(
         kernels: &StepKernels,
         capacity: Capacity,
         hidden: Vec<usize>,
@@ -59,6 +83,20 @@ impl Handshake {
 
     /// For publish, or for an ensure that publishes. The step must be within the capacity.
     pub fn arguments(&self, layer: usize, step: &DeviceStep, cpu_ids: DevicePtr) -> PublishArguments {
+        PublishArguments {
+            x: step.x.address,
+            cpu_ids,
+            weights: step.weights.address,
+            x_dtype: step.x.dtype as u32,
+            weights_dtype: step.weights.dtype as u32,
+            tokens: step.tokens as u32,
+            top_k: step.top_k as u32,
+            ..self.envelope(layer)
+        }
+    }
+
+    /// What every request of a layer has.
+    fn envelope(&self, layer: usize) -> PublishArguments {
         let Mailbox { memory, gate, header, x, ids, weights, hidden, .. } = &*self.mailbox;
         PublishArguments {
             channel: self.channel.ptr(),
@@ -68,15 +106,26 @@ impl Handshake {
             host_x: memory.at(*x),
             host_ids: memory.at(*ids),
             host_weights: memory.at(*weights),
-            x: step.x.address,
-            cpu_ids,
-            weights: step.weights.address,
-            x_dtype: step.x.dtype as u32,
-            weights_dtype: step.weights.dtype as u32,
             layer: layer as u32,
-            tokens: step.tokens as u32,
-            top_k: step.top_k as u32,
             hidden: hidden[layer] as u32,
+            ..PublishArguments::default()
+        }
+    }
+
+    /// Sends the CPU ensure's list of up to `fetches` records, and holds the stream until it has copied them.
+    ///
+    /// # Safety
+    ///
+    /// This handshake was made for staging so many, and the list has room for them and outlives the work.
+    pub unsafe fn request_staging(&self, stream: &Stream, layer: usize, list: DevicePtr, fetches: usize) -> Result<()> {
+        // Publish carries two arrays of words to the host. The first brings the list, and the second is not read.
+        let top_k = list_words(fetches) as u32;
+        let request = PublishArguments { cpu_ids: list, weights: list, tokens: 1, top_k, ..self.envelope(layer) };
+        // SAFETY: publish reads so many words of the list. With no values to add, combine only takes the answer.
+        unsafe {
+            self.kernels.publish(stream, &request)?;
+            let answer = CombineArguments { top_k: 1, ..self.await_answer(stream)? };
+            self.kernels.launch_combine(stream, answer)
         }
     }
 
@@ -96,6 +145,12 @@ impl Handshake {
     ///
     /// The step is the one that was published, and its arrays and `parts` outlive the work.
     pub unsafe fn combine(&self, stream: &Stream, step: &DeviceStep, parts: &Parts) -> Result<()> {
+        // SAFETY: the caller vouches for the step and the parts.
+        unsafe { self.kernels.combine(stream, step, parts, self.await_answer(stream)?) }
+    }
+
+    /// Holds the stream or the host, as the way of waiting says, and returns what combine must know of the answer.
+    fn await_answer(&self, stream: &Stream) -> Result<CombineArguments> {
         let Mailbox { memory, gate, answers, rows, .. } = &*self.mailbox;
         let mut spin_ns = 0;
         match self.wait {
@@ -110,14 +165,17 @@ impl Handshake {
             // SAFETY: the gate lives as long as the handshake.
             Wait::Stream => unsafe { stream.wait_value(gate.ptr(), Until::Equal(GATE_OPEN)) }?,
         }
-        let cpu = CombineArguments {
+        Ok(CombineArguments {
             channel: self.channel.ptr(),
             answers: memory.at(*answers),
             cpu_rows: memory.at(*rows),
             spin_ns,
             ..CombineArguments::default()
-        };
-        // SAFETY: the caller's promise.
-        unsafe { self.kernels.combine(stream, step, parts, cpu) }
+        })
     }
+}
+
+/// A list of fetches is a pair of words for its count, and one for each record.
+fn list_words(fetches: usize) -> usize {
+    2 * (1 + fetches)
 }

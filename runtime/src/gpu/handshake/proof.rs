@@ -3,8 +3,8 @@
 use std::time::{Duration, Instant};
 
 use super::{Capacity, Handshake, Request};
+use crate::gpu::buffers::StepBuffers;
 use crate::gpu::driver::Stream;
-use crate::gpu::executor::StepBuffers;
 use crate::gpu::step::abi::{CombineArguments, FROM_GPU};
 use crate::gpu::step::{Parts, StepKernels};
 use crate::{Error, Result, Wait};
@@ -66,7 +66,7 @@ fn prove(kernels: &StepKernels, wait: Option<Wait>, captured: bool) -> Result<()
     let parts = Parts { hidden: HIDDEN, sources: sources.ptr(), gpu_rows: gpu_rows.ptr(), balance: 0 };
 
     let capacity = Capacity { tokens: 1, routes: 2, hidden: HIDDEN };
-    let start = |wait| Handshake::new(kernels, capacity, vec![HIDDEN], wait, DEADLINE, Box::new(answer_late));
+    let start = |wait| Handshake::for_rows(kernels, capacity, vec![HIDDEN], wait, DEADLINE, answer_late);
     let handshake = wait.map(start).transpose()?;
     // SAFETY: the buffers outlive the work, which each round waits for.
     let enqueue = || unsafe {

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use super::mailbox::{Mailbox, Request};
+use super::mailbox::{Mailbox, Request, StagingRequest};
 use crate::cpu::pool::spin_until;
 use crate::{Error, Result};
 
@@ -16,8 +16,32 @@ const ALERT: Duration = Duration::from_millis(20);
 const NAP_SHARE: u32 = 128;
 const LONGEST_NAP: Duration = Duration::from_millis(4);
 
-/// Computes a request's rows on the thread that saw the doorbell.
-pub type Work = Box<dyn FnMut(Request<'_>) -> Result<()> + Send>;
+type ComputeRows = dyn FnMut(Request<'_>) -> Result<()> + Send;
+
+/// What a handshake's requests ask for. It is done on the thread that saw the doorbell.
+pub enum Work {
+    Rows(Box<ComputeRows>),
+    Staging(Box<dyn FnMut(StagingRequest<'_>) + Send>),
+}
+
+impl Work {
+    /// Returns how many values of `x` the request had. The caller alone serves, and the doorbell has rung anew.
+    unsafe fn serve(&mut self, mailbox: &Mailbox) -> Result<usize> {
+        match self {
+            Self::Rows(compute) => {
+                // SAFETY: this is the one call for this ring.
+                let request = unsafe { mailbox.request() };
+                let values = request.step.x.len();
+                compute(request).map(|()| values)
+            }
+            Self::Staging(copy) => {
+                // SAFETY: this is the one call for this ring, in a mailbox that was made for this work.
+                copy(unsafe { mailbox.staging_request() });
+                Ok(0)
+            }
+        }
+    }
+}
 
 pub struct Server {
     mailbox: Arc<Mailbox>,
@@ -73,10 +97,8 @@ fn serve(mailbox: &Mailbox, stop: &AtomicBool, mut work: Work) {
         served = mailbox.doorbell();
         let start = Instant::now();
         // SAFETY: this thread alone serves, and the doorbell has rung anew.
-        let request = unsafe { mailbox.request() };
-        let values = request.step.x.len();
-        match catch_unwind(AssertUnwindSafe(|| work(request))) {
-            Ok(Ok(())) => mailbox.reply(served, values, start.elapsed(), late),
+        match catch_unwind(AssertUnwindSafe(|| unsafe { work.serve(mailbox) })) {
+            Ok(Ok(values)) => mailbox.reply(served, values, start.elapsed(), late),
             Ok(Err(error)) => return mailbox.fail(&format!("the CPU's share of a step failed: {error}")),
             Err(panic) => {
                 let message = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref().copied());

@@ -39,7 +39,8 @@ struct Wave {
     host_rows: DevicePtr,
 }
 
-struct Pass {
+/// One of a layer's grouped products, with the kernel that stages its input.
+pub struct Product {
     plan: PassPlan,
     stage: Function,
     gemm: Function,
@@ -54,7 +55,7 @@ pub struct PrefillKernels {
     tile_routes: usize,
     sort_threads: u32,
     sort: Function,
-    passes: Vec<Pass>,
+    passes: Vec<Product>,
     combine: Function,
 }
 
@@ -66,7 +67,7 @@ impl PrefillKernels {
             let (stage, gemm) = (stage?, gemm?);
             let blocks = device.info().multiprocessors * gemm.occupancy(plan.gemm_threads, pass.shared_bytes)?.max(1);
             let shape = Launch::new(blocks, plan.gemm_threads).shared(pass.shared_bytes).dependent(true);
-            Ok(Pass { plan: pass.clone(), stage, gemm, shape })
+            Ok(Product { plan: pass.clone(), stage, gemm, shape })
         };
         if plan.passes.len() < 2 || plan.tile_routes == 0 || plan.sort_threads == 0 {
             return Err(Error::Bundle("the prefill kernels' plan is damaged; build the bundle again".into()));
@@ -97,33 +98,7 @@ impl PrefillKernels {
         unsafe { self.enqueue_wave(stream, work, workspace, Wave::default()) }
     }
 
-    /// Sorts the routes and stages `x`, which here is `[tokens, intermediate]`, for [`Self::enqueue_down`].
-    ///
-    /// # Safety
-    ///
-    /// As for [`Self::enqueue`].
-    pub unsafe fn prepare_down(&self, stream: &Stream, work: &ExpertWork, workspace: Workspace) -> Result<()> {
-        let arguments = self.arguments(work, workspace)?;
-        // SAFETY: the caller's promise.
-        unsafe {
-            self.launch_sort(stream, &arguments)?;
-            self.launch_stage(stream, self.down(), &arguments)
-        }
-    }
-
-    /// The down product alone: a plain grouped GEMM. Returns where it leaves each route's weighted row, which is bf16,
-    /// or f32 at `precise`.
-    ///
-    /// # Safety
-    ///
-    /// As for [`Self::enqueue`]; [`Self::prepare_down`] has run with the same arguments and strategy.
-    pub unsafe fn enqueue_down(&self, stream: &Stream, work: &ExpertWork, workspace: Workspace) -> Result<DevicePtr> {
-        let arguments = self.arguments(work, workspace)?;
-        // SAFETY: the caller's promise.
-        unsafe { self.launch_gemm(stream, self.down(), &arguments) }.map(|()| arguments.rows)
-    }
-
-    fn down(&self) -> &Pass {
+    pub fn down(&self) -> &Product {
         &self.passes[self.passes.len() - 1]
     }
 
@@ -133,7 +108,7 @@ impl PrefillKernels {
         let (element, padded) = (2 * self.problem.precision.planes(), self.down().plan.padded_columns);
         let padding_tiles = (self.strategy.threshold() as usize).div_ceil(self.tile_routes);
         let tiles = routes / self.tile_routes + layer.experts * (1 + padding_tiles);
-        let input = |Pass { plan, .. }: &Pass| plan.padded_columns * if plan.gathers { tokens } else { routes };
+        let input = |Product { plan, .. }: &Product| plan.padded_columns * if plan.gathers { tokens } else { routes };
         let reading_x = &self.passes[..self.passes.len() - 1];
         [
             routes * size_of::<SortedRoute>(),
@@ -154,12 +129,17 @@ impl PrefillKernels {
         let (mut fitting, mut beyond) = (1, tokens + 1);
         while beyond - fitting > 1 {
             let middle = fitting.midpoint(beyond);
-            *if fits(middle) { &mut fitting } else { &mut beyond } = middle;
+            if fits(middle) {
+                fitting = middle;
+            } else {
+                beyond = middle;
+            }
         }
         fitting
     }
 
-    fn arguments(&self, work: &ExpertWork, workspace: Workspace) -> Result<PrefillArguments> {
+    /// For the launches of work that fits the workspace as one chunk.
+    pub fn arguments(&self, work: &ExpertWork, workspace: Workspace) -> Result<PrefillArguments> {
         let step = &work.step;
         let (needed, bytes) =
             (self.workspace_bytes(step.tokens, step.top_k), workspace.bytes.min(MOST_WORKSPACE_BYTES));
@@ -239,19 +219,28 @@ impl PrefillKernels {
         Ok(())
     }
 
-    unsafe fn launch_sort(&self, stream: &Stream, arguments: &PrefillArguments) -> Result<()> {
+    /// # Safety
+    ///
+    /// The arguments come from [`Self::arguments`], under the contract of [`Self::enqueue`].
+    pub unsafe fn launch_sort(&self, stream: &Stream, arguments: &PrefillArguments) -> Result<()> {
         let blocks = (arguments.tokens * arguments.top_k).div_ceil(self.sort_threads).clamp(1, MOST_SORT_BLOCKS);
         // SAFETY: the caller's promise.
         Ok(unsafe { stream.launch(&self.sort, Launch::new(blocks, self.sort_threads).dependent(true), arguments) }?)
     }
 
-    unsafe fn launch_stage(&self, stream: &Stream, pass: &Pass, arguments: &PrefillArguments) -> Result<()> {
+    /// # Safety
+    ///
+    /// As for [`Self::launch_sort`], which has run.
+    pub unsafe fn launch_stage(&self, stream: &Stream, pass: &Product, arguments: &PrefillArguments) -> Result<()> {
         let rows = arguments.tokens * if pass.plan.gathers { 1 } else { arguments.top_k };
         // SAFETY: the caller's promise.
         Ok(unsafe { stream.launch(&pass.stage, over_rows(rows as usize, pass.plan.padded_columns), arguments) }?)
     }
 
-    unsafe fn launch_gemm(&self, stream: &Stream, pass: &Pass, arguments: &PrefillArguments) -> Result<()> {
+    /// # Safety
+    ///
+    /// As for [`Self::launch_sort`]; the product's input is in place.
+    pub unsafe fn launch_gemm(&self, stream: &Stream, pass: &Product, arguments: &PrefillArguments) -> Result<()> {
         let all = self.problem.layer.experts as u32;
         // The tile list has a segment for each expert's padded part, then one for each expert's other rows.
         let (first, launches, segments) = match self.strategy {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use abi::{CombineArguments, EnsureArguments, FetchArguments, PublishArguments, StepPlan};
+use abi::{CombineArguments, EnsureArguments, FetchArguments, PackArguments, PublishArguments, StepPlan};
 pub use ftgen_core::abi::step as abi;
 
 use super::driver::{Buffer, Device, DevicePtr, Function, Launch, Plain, Stream};
@@ -21,6 +21,8 @@ pub struct StepKernels {
     fetch: Function,
     publish: Function,
     combine: Function,
+    /// The first bundles lack it.
+    pack_routes: Option<Function>,
     fault: Arc<Buffer>,
 }
 
@@ -48,6 +50,7 @@ impl StepKernels {
             fetch: module.function("fetch")?,
             publish: module.function("publish")?,
             combine: module.function("combine")?,
+            pack_routes: module.function("pack_routes").ok(),
             fault: Arc::new(device.pinned(4)?),
         })
     }
@@ -97,6 +100,14 @@ impl StepKernels {
         Ok(unsafe { stream.launch(&self.publish, self.one_block(published_quads(arguments)), arguments) }?)
     }
 
+    pub unsafe fn pack_routes(&self, stream: &Stream, arguments: &PackArguments) -> Result<()> {
+        let too_old =
+            || Error::Bundle("this bundle takes only contiguous ids and weights; run `ftgen build` again".into());
+        let shape = Launch::new(arguments.routes.div_ceil(abi::PACK_THREADS), abi::PACK_THREADS);
+        // SAFETY: the caller vouches for the addresses.
+        Ok(unsafe { stream.launch(self.pack_routes.as_ref().ok_or_else(too_old)?, shape, arguments) }?)
+    }
+
     /// `cpu` has the members that name the handshake, if the step has one.
     pub unsafe fn combine(
         &self,
@@ -110,16 +121,21 @@ impl StepKernels {
             sources: parts.sources,
             y: step.y.address,
             balance: parts.balance,
-            fault: self.fault_word(),
             y_dtype: step.y.dtype as u32,
             tokens: step.tokens as u32,
             top_k: step.top_k as u32,
             hidden: parts.hidden as u32,
             ..cpu
         };
-        let blocks = abi::combine_blocks(step.tokens * parts.hidden) as u32;
+        // SAFETY: the caller vouches for the addresses.
+        unsafe { self.launch_combine(stream, arguments) }
+    }
+
+    pub(super) unsafe fn launch_combine(&self, stream: &Stream, arguments: CombineArguments) -> Result<()> {
+        let arguments = CombineArguments { fault: self.fault_word(), ..arguments };
+        let blocks = abi::combine_blocks(arguments.tokens as usize * arguments.hidden as usize) as u32;
         // An early start is only possible right behind another kernel.
-        let follows_kernel = cpu.channel == 0 || cpu.spin_ns != 0;
+        let follows_kernel = arguments.channel == 0 || arguments.spin_ns != 0;
         let shape = Launch::new(blocks, abi::COMBINE_THREADS + 32).dependent(follows_kernel);
         // SAFETY: the caller's promise.
         Ok(unsafe { stream.launch(&self.combine, shape, &arguments) }?)

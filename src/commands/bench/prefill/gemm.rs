@@ -97,15 +97,20 @@ impl<'a> Sweep<'a> {
                 let workspace = device.allocate(kernels.workspace_bytes(batch.tokens, 1))?;
                 // SAFETY: the buffers outlive the wait.
                 let address = unsafe {
-                    kernels.prepare_down(&stream, &work, (&workspace).into())?;
-                    kernels.enqueue_down(&stream, &work, (&workspace).into())?
+                    let arguments = kernels.arguments(&work, (&workspace).into())?;
+                    kernels.launch_sort(&stream, &arguments)?;
+                    kernels.launch_stage(&stream, kernels.down(), &arguments)?;
+                    kernels.launch_gemm(&stream, kernels.down(), &arguments)?;
+                    arguments.rows
                 };
                 stream.synchronize()?;
                 anyhow::Ok((workspace, DeviceArray { address, dtype }))
             };
             let (workspace, products) = whole_call()?;
             // SAFETY: the workspace is prepared, and the buffers outlive the timing.
-            let product = |_| unsafe { kernels.enqueue_down(&stream, &work, (&workspace).into()) }.map(drop);
+            let product = |_| unsafe {
+                kernels.launch_gemm(&stream, kernels.down(), &kernels.arguments(&work, (&workspace).into())?)
+            };
             let us = match self.api {
                 Api::Raw => time_graph(&stream, 2, product)?,
                 Api::Wrapper => settled(|| micros(|| whole_call().map(drop)))?,
@@ -129,7 +134,7 @@ impl<'a> Sweep<'a> {
     /// The CPU's kernels exist only as whole layers, so a strategy's launches are calls of the layer.
     pub fn on_cpu(&self, options: &Options, bundle: &Bundle, problem: &Problem, thresholds: &[u32]) -> Result<Case> {
         let (layer, batch, hidden) = (&problem.layer, &self.batch, problem.layer.hidden);
-        let records = Records::synthetic(layer, 1, DISTINCT_EXPERTS)?;
+        let records = ftgen::measure::synthetic_records(layer, 1, DISTINCT_EXPERTS)?;
         let (x, expected) = (batch.x(), batch.expected(&workload::models(layer)?)?);
         let mut executor = CpuExecutor::new(bundle, options)?;
         Case::measure(super::layer_flops(layer, batch.tokens), thresholds, |strategy| {

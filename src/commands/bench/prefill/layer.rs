@@ -91,7 +91,8 @@ fn load(
 /// Layer after layer from pinned host memory, with nothing cached.
 pub fn streamed(device: &Device, bundle: &Bundle, problem: &Problem, tokens: usize) -> Result<Case> {
     let (spec, stream) = (&problem.layer, device.stream()?);
-    let (batch, records) = (Batch::uniform(spec, tokens), Records::synthetic(spec, 1, DISTINCT_EXPERTS)?);
+    let (batch, records) =
+        (Batch::uniform(spec, tokens), ftgen::measure::synthetic_records(spec, 1, DISTINCT_EXPERTS)?);
     // SAFETY: the records are dropped after it.
     let _pinned = unsafe { device.register(records.bytes()) }?;
     let (kernels, inputs, workspace) = load(device, bundle, problem, &batch, 8 * tokens * spec.hidden + (1 << 20))?;
@@ -121,7 +122,8 @@ pub fn streamed(device: &Device, bundle: &Bundle, problem: &Problem, tokens: usi
 
 pub fn on_cpu(options: &Options, bundle: &Bundle, problem: &Problem, tokens: usize) -> Result<Case> {
     let spec = &problem.layer;
-    let (batch, records) = (Batch::uniform(spec, tokens), Records::synthetic(spec, 1, DISTINCT_EXPERTS)?);
+    let (batch, records) =
+        (Batch::uniform(spec, tokens), ftgen::measure::synthetic_records(spec, 1, DISTINCT_EXPERTS)?);
     let (mut executor, x, mut y) = (CpuExecutor::new(bundle, options)?, batch.x(), vec![0.0; tokens * spec.hidden]);
     let step = HostStep { x: &x, ids: &batch.ids, weights: &batch.weights };
     let us = settled(|| Ok(micros(|| executor.run(&records, &step, Output::Tokens(&mut y)))?))?;

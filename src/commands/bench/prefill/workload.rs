@@ -21,7 +21,11 @@ const CHECKED_TOKENS: usize = 4;
 
 /// The experts that all others repeat.
 pub fn models(spec: &LayerSpec) -> Result<Records> {
-    Ok(Records::synthetic(&LayerSpec { experts: DISTINCT_EXPERTS, top_k: 1, ..spec.clone() }, 1, DISTINCT_EXPERTS)?)
+    Ok(ftgen::measure::synthetic_records(
+        &LayerSpec { experts: DISTINCT_EXPERTS, top_k: 1, ..spec.clone() },
+        1,
+        DISTINCT_EXPERTS,
+    )?)
 }
 
 /// This many records on the card.

@@ -11,8 +11,9 @@ use std::sync::Arc;
 
 pub use emulator::{Counts, Emulator, Faults};
 use ftgen_codegen::{Family, Generated, Key, Problem, Schedule, Unit};
-use ftgen_runtime::Bundle;
 use ftgen_runtime::gpu::driver::Device;
+use ftgen_runtime::setup::Setup;
+use ftgen_runtime::{Bundle, Experts, Model, Options};
 pub use mock_hip::{MockHip, Rocm};
 
 pub struct Card {
@@ -49,6 +50,17 @@ impl Card {
 
     pub fn keys(&self, families: &[Family], problem: &Problem) -> Vec<Key> {
         families.iter().map(|&family| Key { family, problem: problem.clone(), target: self.target() }).collect()
+    }
+
+    /// What `ftgen::load` gives on a machine that has this card.
+    pub fn load(&self, model: &Model, options: &Options) -> Experts {
+        let setup = self.setup(model, options);
+        let bundle = self.bundle(&setup.keys());
+        Experts::load_for(setup, model, &bundle, &|_| {}).unwrap_or_else(|error| panic!("{error}"))
+    }
+
+    pub fn setup(&self, model: &Model, options: &Options) -> Setup {
+        Setup::choose_on(|| Ok(self.device.clone()), model, options, None).unwrap_or_else(|error| panic!("{error}"))
     }
 
     /// Default schedules. GPU units hold only their source, which the card compiles when it loads them.

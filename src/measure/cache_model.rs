@@ -2,9 +2,10 @@
 
 use std::cmp::Reverse;
 
-use super::Fetch;
+use ftgen_core::abi::step::{DECAY_STEPS, EXPERT_BITS, MOST_USES, Stats, USE_SCORE};
+
 use crate::Policy;
-use crate::gpu::step::abi::{DECAY_STEPS, EXPERT_BITS, MOST_USES, Stats, USE_SCORE};
+use crate::cache::Fetch;
 
 /// One pool of slots, shared by layers that have the same number of experts.
 pub struct CacheModel {
@@ -47,18 +48,18 @@ impl CacheModel {
 
         self.clock = self.clock.wrapping_add(1);
         for (score, &uses) in self.scores[first..].iter_mut().zip(&uses) {
-            match self.policy {
-                Policy::Decayed => *score = *score - *score / DECAY_STEPS + uses * USE_SCORE,
-                Policy::Lru if uses > 0 => *score = self.clock,
-                Policy::Lru => {}
+            if self.policy != Policy::Lru {
+                *score = *score - *score / DECAY_STEPS + uses * USE_SCORE;
+            } else if uses > 0 {
+                *score = self.clock;
             }
         }
 
         let active = (first..first + self.experts).filter(|entry| uses[entry - first] > 0);
         let (hits, mut misses): (Vec<_>, Vec<_>) = active.partition(|&entry| self.slot_of[entry].is_some());
         misses.sort_by_key(|&entry| match self.policy {
-            Policy::Decayed => Reverse(self.scores[entry] >> EXPERT_BITS),
             Policy::Lru => Reverse(uses[entry - first]),
+            _ => Reverse(self.scores[entry] >> EXPERT_BITS),
         });
         let victims = self.victims(&hits, fetch.count(misses.len()));
         for (&entry, &slot) in misses.iter().zip(&victims) {

@@ -22,10 +22,14 @@ impl Pinned {
         // SAFETY: the registration is dropped before the records.
         let registration = unsafe { kernels.device.register(records.bytes()) }?;
         let pinned = Self { registration, records: records.clone() };
-        if let Some(last) = records.owned.len().checked_sub(1) {
-            pinned.read_back(kernels, last * records.layout.bytes)?;
-        }
+        pinned.prove(kernels)?;
         Ok(pinned)
+    }
+
+    /// Checks that this card reads the records.
+    pub fn prove(&self, kernels: &StepKernels) -> Result<()> {
+        let last = self.records.owned.len().checked_sub(1);
+        last.map_or(Ok(()), |last| self.read_back(kernels, last * self.records.layout.bytes))
     }
 
     pub fn address(&self) -> DevicePtr {

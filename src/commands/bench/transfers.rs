@@ -1,15 +1,16 @@
-//! Measures the link between the host and the GPU, for `ftgen bench`.
+//! Times fetches, copies and handshakes between the host and the GPU.
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::driver::{Buffer, Graph, Stream, Transfer};
-use super::executor::{Pinned, StepBuffers};
-use super::handshake::{Capacity, Handshake, proof};
-use super::step::abi::FetchArguments;
-use super::step::{Parts, StepKernels};
-use crate::store::Records;
-use crate::{Error, Result, Wait};
+use ftgen_core::abi::step::FetchArguments;
+use ftgen_runtime::gpu::buffers::StepBuffers;
+use ftgen_runtime::gpu::driver::{Buffer, Graph, Stream, Transfer};
+use ftgen_runtime::gpu::handshake::{Capacity, Handshake, Request, proof};
+use ftgen_runtime::gpu::pinning::Pinned;
+use ftgen_runtime::gpu::step::{Parts, StepKernels};
+use ftgen_runtime::store::Records;
+use ftgen_runtime::{Error, Result, Wait};
 
 /// A timed pass moves about this much, which takes 10 ms on PCIe 4.
 const PASS_BYTES: usize = 256 << 20;
@@ -78,11 +79,11 @@ pub fn round_trips(kernels: &StepKernels, hidden: usize, wait: Wait, rounds: usi
         return Err(Error::Unavailable("the handshake cannot be timed without graphs".into()));
     }
     let (wait, capacity) = (proved.wait.unwrap_or(wait), Capacity { tokens: 1, routes: 1, hidden });
-    let echo = Box::new(|request: super::handshake::Request| {
+    let echo = |request: Request| {
         request.rows.copy_from_slice(request.step.x);
         Ok(())
-    });
-    let handshake = Handshake::new(kernels, capacity, vec![hidden], wait, Duration::from_secs(5), echo)?;
+    };
+    let handshake = Handshake::for_rows(kernels, capacity, vec![hidden], wait, Duration::from_secs(5), echo)?;
     let buffers = StepBuffers::new(device, hidden, 1)?;
     buffers.ids.write(0, &[0])?;
     buffers.weights.write(0, &[1f32])?;

@@ -1,0 +1,99 @@
+//! The miss policy: what becomes of a routed expert that the cache lacks.
+
+use std::sync::Arc;
+
+use super::sharing::Sharing;
+use super::staging::Staging;
+use crate::gpu::cache::{Fetch, Source};
+use crate::gpu::driver::DevicePtr;
+use crate::gpu::handshake::Handshake;
+use crate::gpu::handshake::proof::{self, Proved};
+use crate::gpu::host::Host;
+use crate::gpu::pinning::Pinned;
+use crate::gpu::step::StepKernels;
+use crate::{Backend, Options, Result};
+
+pub struct MissPolicy {
+    /// On `hybrid`.
+    pub sharing: Option<Sharing>,
+    /// On `offload`, if some layers are not pinned.
+    staging: Option<Staging>,
+    pinned: Vec<Option<Arc<Pinned>>>,
+    /// Why some layers are not pinned.
+    pub note: Option<String>,
+}
+
+/// What one layer's steps do about their misses.
+#[derive(Clone, Copy)]
+pub enum Misses<'a> {
+    /// The pool holds every expert.
+    Impossible,
+    /// All are fetched from the pinned records.
+    Fetched(Source),
+    /// All are fetched, once the CPU has copied them to pinned memory.
+    Staged(&'a Staging),
+    /// Some are fetched, if the layer is pinned, and the CPU computes the others.
+    Shared { handshake: &'a Handshake, from: Option<Source>, fetch: Fetch, balance: DevicePtr },
+}
+
+impl MissPolicy {
+    /// `kinds` has each layer's kind.
+    pub fn new(kernels: &StepKernels, host: &Arc<Host>, kinds: &[usize], options: &Options) -> Result<(Self, Proved)> {
+        // The handshake's few pages are pinned before the weights can use up a quota.
+        let mut proved = proof::choose(kernels, (options.backend == Backend::Hybrid).then_some(options.wait))?;
+        let sharing = proved.wait.map(|wait| Sharing::new(kernels, host, kinds, wait, options)).transpose()?;
+        let mut policy = Self { sharing, staging: None, pinned: Vec::new(), note: None };
+        let mut refusals = Vec::new();
+        for layer in 0..host.layers.len() {
+            policy.pinned.push(host.pin(layer, kernels).map_err(|error| refusals.push(error)).ok());
+        }
+        let Some(refusal) = refusals.first() else { return Ok((policy, proved)) };
+
+        if policy.sharing.is_none() {
+            // Makes room under the quota for the staging buffer.
+            if let Some(last) = policy.pinned.iter_mut().rfind(|layer| layer.is_some()) {
+                *last = None;
+            }
+            proved = proof::choose(kernels, Some(options.wait))?;
+            policy.staging = Some(Staging::new(kernels, host, proved.wait.unwrap_or_default(), options)?);
+        }
+        let (count, all) = (policy.pinned.iter().filter(|layer| layer.is_none()).count(), policy.pinned.len());
+        let fate = if policy.staging.is_some() { "go through a staging buffer" } else { "run on the CPU" };
+        policy.note = Some(format!("{count} of {all} layers are not pinned, so their misses {fate} ({refusal})"));
+        Ok((policy, proved))
+    }
+
+    /// For a layer that can miss.
+    pub fn of(&self, layer: usize) -> Misses<'_> {
+        let from = self.pinned[layer].as_ref().map(|pinned| Source::Records(pinned.address()));
+        if let Some(sharing) = &self.sharing {
+            let (fetch, balance) = if from.is_some() { sharing.split(layer) } else { (Fetch::AtMost(0), 0) };
+            return Misses::Shared { handshake: &sharing.handshake, from, fetch, balance };
+        }
+        from.map_or_else(
+            || Misses::Staged(self.staging.as_ref().expect("an unpinned layer is staged")),
+            Misses::Fetched,
+        )
+    }
+
+    /// Whether an expert can run only from a slot.
+    pub fn needs_slots(&self) -> bool {
+        self.sharing.is_none()
+    }
+
+    /// The device's address of a word that is set once a slot may hold rubbish, because the CPU failed to stage it.
+    pub fn spoiled_word(&self) -> Option<DevicePtr> {
+        self.staging.as_ref().map(|staging| staging.handshake.failure_word())
+    }
+
+    pub fn pinned_bytes(&self) -> usize {
+        let records = self.pinned.iter().flatten().map(|layer| layer.records.bytes().len());
+        records.chain(self.staging.iter().map(|staging| staging.buffer.bytes())).sum()
+    }
+
+    /// The failure of the CPU's end, if it has failed.
+    pub fn check(&self) -> Result<()> {
+        self.sharing.iter().try_for_each(|sharing| sharing.handshake.check())?;
+        self.staging.iter().try_for_each(|staging| staging.handshake.check())
+    }
+}

@@ -1,0 +1,80 @@
+//! The CPU's part in a hybrid step: it computes the misses that are not fetched.
+
+use std::sync::Arc;
+
+use ftgen_core::os::threads::bind_thread;
+
+use crate::cpu::Output;
+use crate::gpu::cache::Fetch;
+use crate::gpu::driver::{Buffer, DevicePtr};
+use crate::gpu::handshake::{Capacity, Handshake, Request};
+use crate::gpu::host::Host;
+use crate::gpu::step::StepKernels;
+use crate::gpu::step::abi::Balance;
+use crate::{Options, Result, Wait};
+
+/// Guesses that the split starts from: both sides' rates together in bytes per ns, the link's share of that,
+/// and what either side takes beyond its bytes.
+const JOINT_RATE: f64 = 100.0;
+const LINK_SHARE: f64 = 0.35;
+const FIXED_NS: f32 = 9000.0;
+
+pub struct Sharing {
+    pub handshake: Handshake,
+    host: Arc<Host>,
+    /// The user's share of the misses for the link.
+    fraction: Option<f32>,
+    /// A [`Balance`] for each kind of layer, and each layer's kind.
+    balances: Buffer,
+    kinds: Vec<usize>,
+}
+
+impl Sharing {
+    pub fn new(
+        kernels: &StepKernels,
+        host: &Arc<Host>,
+        kinds: &[usize],
+        wait: Wait,
+        options: &Options,
+    ) -> Result<Self> {
+        let specs = || host.layers.iter().map(|layer| &layer.spec);
+        let (capacity, hidden) = (Capacity::of(specs(), options.max_decode_tokens), specs().map(|spec| spec.hidden));
+        let (served, mut seat) = (host.clone(), host.cpu().as_ref().map(|cpu| cpu.callers_seat()));
+        let compute = move |Request { layer, step, rows }: Request| {
+            if let Some(cpus) = seat.take() {
+                bind_thread(&cpus);
+            }
+            served.compute(layer, &step, Output::Routes(rows))
+        };
+        let sharing = Self {
+            handshake: Handshake::for_rows(kernels, capacity, hidden.collect(), wait, options.deadline(), compute)?,
+            host: host.clone(),
+            fraction: options.fetch_fraction,
+            balances: kernels.device.zeroed(kinds.len() * size_of::<Balance>())?,
+            kinds: kinds.to_vec(),
+        };
+        sharing.start_from(LINK_SHARE)?;
+        Ok(sharing)
+    }
+
+    /// Starts the self-tuning split anew, from a share of the misses for the link.
+    pub fn start_from(&self, link_share: f64) -> Result<()> {
+        let link_share = if link_share.is_nan() { LINK_SHARE } else { link_share.clamp(0.05, 0.95) };
+        let mut models = vec![Balance::default(); self.kinds.len()];
+        for (records, &kind) in self.host.layers.iter().zip(&self.kinds) {
+            let each = |share: f64| (records.layout.bytes as f64 / (JOINT_RATE * share)) as f32;
+            let (link_each, cpu_each) = (each(link_share), each(1.0 - link_share));
+            models[kind] =
+                Balance { link_each, cpu_each, cpu_fixed: FIXED_NS, gpu_fixed: FIXED_NS, ..Balance::default() };
+        }
+        Ok(self.balances.write(0, &models)?)
+    }
+
+    /// How many of a layer's misses to fetch, and the balance that picks a count within that, or 0.
+    pub fn split(&self, layer: usize) -> (Fetch, DevicePtr) {
+        match self.fraction {
+            Some(fraction) => (Fetch::Fraction(fraction), 0),
+            None => (Fetch::ALL, self.balances.at(self.kinds[layer] * size_of::<Balance>())),
+        }
+    }
+}

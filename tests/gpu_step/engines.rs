@@ -1,0 +1,129 @@
+//! The GPU backends as an engine uses them: through the public interface, with default options.
+
+use std::sync::Arc;
+
+use ftgen::measure::CpuHook;
+use ftgen::{Backend, DeviceArray, Dtype, Experts, Options, Step};
+use ftgen_formats::LayerSpec;
+use ftgen_runtime::cpu::CpuExecutor;
+use ftgen_runtime::gpu::GpuExecutor;
+use ftgen_runtime::gpu::driver::Stream;
+use ftgen_runtime::gpu::host::Host;
+use ftgen_runtime::reference::Sample;
+use ftgen_testkit::gpu::{Card, Faults, on_cards};
+use ftgen_testkit::layers::{assert_same_bits, model};
+
+use crate::rig::{BACKENDS, Engine, Rig, assert_refused, options, small_layer};
+
+fn load(card: &Card, layer: &LayerSpec, backend: Backend, slots: usize) -> Experts {
+    let mut options = Options::default();
+    (options.backend, options.slots) = (backend, Some(slots));
+    card.load(&model(std::slice::from_ref(layer)), &options)
+}
+
+fn forward(experts: &mut Experts, sample: &Sample) -> Vec<f32> {
+    let mut y = vec![f32::NAN; sample.x.len()];
+    experts.forward(0, &sample.step(), &mut y).unwrap();
+    y
+}
+
+fn enqueue(experts: &mut Experts, step: &Step, stream: &Stream) -> ftgen::Result<()> {
+    let stream = stream.raw() as *mut _;
+    // SAFETY: the tests wait for the stream before they drop anything.
+    unsafe { experts.start(0, step, stream).and_then(|()| experts.wait(stream)) }
+}
+
+/// An AMX processor has a faster path for so many routes an expert, whose bits are not the GPU's.
+#[test]
+#[ignore = "needs a GPU"]
+fn hybrid_has_the_bits_of_gpu_at_64_tokens() {
+    let (card, granite) = (Card::hardware(), LayerSpec::uniform("q4_k", [1024, 512, 32, 8]).unwrap());
+    let [mut gpu, mut hybrid] = [Backend::Gpu, Backend::Hybrid].map(|backend| load(&card, &granite, backend, 8));
+    for sample in (0..20).map(|seed| Sample::new(&granite, 64, seed)) {
+        assert_same_bits(&forward(&mut hybrid, &sample), &forward(&mut gpu, &sample), "hybrid");
+    }
+    let statistics = hybrid.statistics().unwrap();
+    assert!(statistics.misses > statistics.fetched, "the CPU took no part: {statistics:?}");
+}
+
+#[test]
+fn the_cache_leaves_the_reserve_free() {
+    let (card, layers) = (Card::emulated("sm_90"), model(&vec![small_layer(); 4]));
+    let record_bytes = layers.layers()[0].bytes_per_expert;
+    card.emulator().inject(Faults { memory_limit: Some(512 << 20), ..Faults::default() });
+    let mut options = Options::default();
+    (options.backend, options.slots) = (Backend::Hybrid, Some(0));
+    let free_without_cache = (card.load(&layers, &options), card.device().free_bytes().unwrap()).1;
+    (options.backend, options.slots) = (Backend::Auto, None);
+    options.reserve_bytes = Some(free_without_cache - 10 * record_bytes - record_bytes / 2);
+    let mut experts = card.load(&layers, &options);
+    assert_eq!(experts.report().unwrap().gpu.unwrap().slots, [10]);
+    assert!(card.device().free_bytes().unwrap() >= options.reserve_bytes.unwrap());
+}
+
+on_cards! {
+    [cuda_emulated = "sm_90", hip_wave64 = "gfx942"]
+    fn routes_may_lie_apart_and_y_may_be_x(card: &Card) {
+        let (layer, device) = (small_layer(), card.device());
+        for backend in BACKENDS {
+            let mut experts = load(card, &layer, backend, 5);
+            for tokens in [1, 3, 70] {
+                let (sample, engine) = (Sample::new(&layer, tokens, 1), Engine::new(card, &layer, tokens));
+                let ids = sample.ids.chunks(4).flat_map(|ids| ids.iter().map(|&id| i64::from(id)).chain([99; 3]));
+                let weights = sample.weights.chunks(4).flat_map(|weights| weights.iter().copied().chain([f32::NAN]));
+                let ids = device.upload(&ids.collect::<Vec<_>>()).unwrap();
+                let weights = device.upload(&weights.collect::<Vec<_>>()).unwrap();
+                let mut step = Step::from(engine.step);
+                (step.ids, step.ids_stride) = (DeviceArray { address: ids.ptr(), dtype: Dtype::I64 }, 7);
+                (step.weights.address, step.weights_stride, step.y) = (weights.ptr(), 5, step.x);
+                engine.load(&sample);
+                enqueue(&mut experts, &step, &engine.stream).unwrap();
+                engine.stream.synchronize().unwrap();
+                let (y, expected) = (engine.buffers.x.read().unwrap(), forward(&mut experts, &sample));
+                if backend == Backend::Hybrid && tokens > 64 {
+                    // A prompt's split follows the timings, and the two sides round differently.
+                    let expected: Vec<_> = expected.into_iter().map(f64::from).collect();
+                    assert!(ftgen_runtime::reference::Accuracy::of(&y, &expected, 64).meets(Default::default()));
+                } else {
+                    assert_same_bits(&y, &expected, &format!("{backend}, {tokens} tokens"));
+                }
+                step.y = step.x.skip(4);
+                assert_refused(enqueue(&mut experts, &step, &engine.stream), "x itself");
+            }
+            assert_eq!(experts.report().unwrap().steps, 6);
+        }
+    }
+}
+
+on_cards! {
+    [cuda_emulated = "sm_90"]
+    fn steps_on_two_streams_are_ordered(card: &Card) {
+        let layer = small_layer();
+        let [mut cpu, mut hybrid] = [Backend::Cpu, Backend::Hybrid].map(|backend| load(card, &layer, backend, 2));
+        // A slow CPU keeps each step open while the next one is enqueued.
+        CpuHook::install(hybrid.gpu().unwrap(), |_| std::thread::sleep(std::time::Duration::from_millis(3)));
+        let steps: Vec<_> = (0..12).map(|seed| (Sample::new(&layer, 2, seed), Engine::new(card, &layer, 2))).collect();
+        steps.iter().for_each(|(sample, engine)| engine.load(sample));
+        for (number, (_, engine)) in steps.iter().enumerate() {
+            enqueue(&mut hybrid, &engine.step.into(), &steps[number % 2].1.stream).unwrap();
+        }
+        assert_same_bits(&forward(&mut hybrid, &steps[0].0), &forward(&mut cpu, &steps[0].0), "from the host");
+        for (sample, engine) in &steps {
+            assert_same_bits(&engine.output(), &forward(&mut cpu, sample), "on a stream");
+        }
+    }
+}
+
+on_cards! {
+    [cuda_emulated = "sm_90"]
+    fn two_executors_share_the_hosts_weights_and_threads(card: &Card) {
+        let (mut rig, options) = (Rig::small(card), options(Backend::Hybrid, 5));
+        let host = Host::new(rig.layers.clone(), Some(CpuExecutor::new(&rig.bundle, &options).unwrap()));
+        let mut executors = [0, 1].map(|_| GpuExecutor::sharing(&host, card.device(), &rig.bundle, &options).unwrap());
+        for executor in &mut executors {
+            rig.assert_serves(executor);
+            let report = executor.report().unwrap();
+            assert!(Arc::ptr_eq(executor.host(), &host) && report.fallbacks.is_empty() && report.total.fetched > 0, "{report:?}");
+        }
+    }
+}
