@@ -1,4 +1,4 @@
-//! What the C and Python interfaces and `ftgen run` share: options as JSON, and host arrays of any element type.
+//! What the C and Python interfaces, the plug-ins and the commands share: options and reports as JSON.
 
 use std::path::PathBuf;
 
@@ -60,4 +60,24 @@ pub fn load(model: &str, options: &str) -> Result<Experts> {
 /// From a JSON object with its members.
 pub fn layer_config(text: &str) -> Result<LayerConfig> {
     serde_json::from_str(text).map_err(|error| Error::Input(format!("the layer: {error}")))
+}
+
+/// What a plug-in has done inside an engine. `ftgen exec` adds up those of a command's processes.
+#[derive(Clone, Debug, Default, serde::Serialize, serde::Deserialize)]
+#[serde(default)]
+pub struct EngineReport {
+    /// The expert blocks that ftgen has computed.
+    pub steps: u64,
+    pub declined: Vec<Declined>,
+    /// Every other line that was printed as a warning.
+    pub notes: Vec<String>,
+    /// A [`crate::Report`] for each model and place.
+    pub instances: Vec<Value>,
+}
+
+/// A layer that was left to the engine.
+#[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
+pub struct Declined {
+    pub layer: Option<usize>,
+    pub reason: String,
 }

@@ -17,6 +17,7 @@
 #![warn(missing_docs)]
 
 #[doc(hidden)]
+#[allow(missing_docs)]
 pub mod embed;
 #[doc(hidden)]
 pub mod kernels;

@@ -75,7 +75,7 @@ impl Handover {
         let mut copy = MmapMut::map_anon(bytes.len()).map_err(CheckpointError::io(name.as_ref()))?;
         copy.copy_from_slice(bytes);
         // SAFETY: the copy is this tensor's alone, and a model never reads a share that it has released.
-        self.push(MemoryTensor::new(name, kind, shape, copy).released_by(|share| unsafe { discard(share) }))
+        self.push(MemoryTensor::new(name, kind, shape, copy).released_by(|share| _ = unsafe { discard(share) }))
     }
 
     pub fn push(&mut self, tensor: MemoryTensor) -> Result<()> {

@@ -79,7 +79,7 @@ impl MatrixLayout {
 }
 
 impl BlockLayout {
-    fn read(&self, block: &[u8], lane: usize, granules: usize, fields: &mut Fields) {
+    pub(crate) fn read(&self, block: &[u8], lane: usize, granules: usize, fields: &mut Fields) {
         let mut string = [0u32; HEADER_WORDS];
         for (line, word) in self.header_lines.iter().zip(&mut string) {
             *word = little_endian(&block[line.offset + lane * line.bytes..][..line.bytes]);

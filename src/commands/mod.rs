@@ -7,6 +7,7 @@ mod check;
 mod completions;
 mod doctor;
 mod emit;
+mod exec;
 mod inspect;
 mod output;
 mod pack;
@@ -17,6 +18,8 @@ mod verify;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
+    /// Run llama.cpp, or another program built on ggml, with its experts on ftgen
+    Exec(exec::Arguments),
     /// Generate and compile a model's kernels into a bundle, and check it on this machine
     Build(build::Arguments),
     /// Show a model's geometry, activation and formats, from its headers alone
@@ -45,6 +48,7 @@ pub enum Command {
 impl Command {
     pub fn run(self) -> anyhow::Result<()> {
         match self {
+            Self::Exec(arguments) => exec::run(arguments),
             Self::Build(arguments) => build::run(arguments),
             Self::Inspect(arguments) => inspect::run(arguments),
             Self::Run(arguments) => run::run(arguments),

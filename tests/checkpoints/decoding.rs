@@ -4,9 +4,9 @@ use std::collections::BTreeSet;
 
 use ftgen::{MemoryTensor, ModelOptions};
 use ftgen_checkpoint::Model;
-use ftgen_formats::{Format, GgmlType, LayerSpec};
+use ftgen_formats::{Format, GgmlType, LayerSpec, Restorer};
 
-use crate::support::{Case, assert_same_experts, fixture, matrices, open, read_tensors, records};
+use crate::support::{Case, assert_same_experts, entries, fixture, matrices, open, read_tensors, records};
 
 /// Equality of floats is equality of bits, except that the two zeros are one.
 fn assert_decodes_exactly(case: &Case) {
@@ -75,4 +75,34 @@ fn tensors_in_memory_are_checked() {
     assert!(refusal(Some("silu"), down, bytes - 1).contains("2175 bytes"));
     assert!(refusal(Some("silu"), down, bytes).contains("no gate matrix"));
     assert!(refusal(Some("silu"), "down", bytes).contains("no tensor is named like an expert's"));
+}
+
+#[test]
+fn records_restore_to_the_rows_that_ggml_stored() {
+    let mut restored = BTreeSet::new();
+    for case in Case::all("ggml_types") {
+        let files = entries(&fixture(&case.name)).into_iter().map(|path| std::fs::read(path).unwrap());
+        let file = files.collect::<Vec<_>>().concat();
+        for layer in case.model.layers() {
+            let records = records(&case.model, layer.number);
+            for (_, matrix) in records.layout.matrices().filter(|(_, matrix)| Restorer::knows(&matrix.spec.format)) {
+                let format = &matrix.spec.format;
+                let kind = GgmlType::ALL.iter().find(|kind| kind.format == format.name);
+                let row_bytes = kind.map_or(matrix.columns * format.bits_per_weight() as usize / 8, |kind| {
+                    matrix.columns / kind.columns * kind.bytes
+                });
+                let mut rows = vec![0xa5; matrix.rows * row_bytes];
+                Restorer::new(matrix).restore(records.record(0), &mut rows);
+                // NVFP4 ignores its scales' signs, and reads their NaN as zero.
+                let is_scale = |place: usize| format.name == "nvfp4" && place % 36 < 4;
+                let meant = |(place, &byte): (usize, &u8)| if is_scale(place) { (byte & 0x7f) % 0x7f } else { byte };
+                let matches = |stored: &[u8]| {
+                    stored[4..12] == rows[4..12] && stored.iter().enumerate().map(meant).eq(rows.iter().copied())
+                };
+                assert!(file.windows(rows.len()).any(matches), "{} in {}", format.name, case.name);
+                restored.insert(format.name.clone());
+            }
+        }
+    }
+    assert_eq!(restored.len(), GgmlType::ALL.len() - 1 + 3, "all but tq1_0, and three floats: {restored:?}");
 }

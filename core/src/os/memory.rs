@@ -48,20 +48,30 @@ impl HostMemory {
 }
 
 /// Gives the whole pages within `bytes` back to the system. Those of a mapped file are read again when they are next
-/// touched, and any others become zero.
+/// touched, and any others become zero. Returns false if they are locked, and so stay.
 ///
 /// # Safety
 ///
 /// The bytes are a shared mapping of a file, or nothing relies on their values any more.
-pub unsafe fn discard(bytes: &[u8]) {
+pub unsafe fn discard(bytes: &[u8]) -> bool {
     // SAFETY: the call has no pointer.
     let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
     let Range { start, end } = bytes.as_ptr_range();
     let (start, end) = (start.addr().next_multiple_of(page), end.addr() / page * page);
-    if start < end {
-        // SAFETY: the pages lie within the bytes. Locked ones are refused, and then only cost memory.
-        unsafe { libc::madvise(start as *mut _, end - start, libc::MADV_DONTNEED) };
-    }
+    // SAFETY: the pages lie within the bytes.
+    start >= end || unsafe { libc::madvise(start as *mut _, end - start, libc::MADV_DONTNEED) } == 0
+}
+
+/// Whether an address lies in a shared mapping, whose pages outlive [`discard`].
+pub fn is_shared_mapping(address: usize) -> bool {
+    let shares_it = |line: &str| {
+        let (range, rest) = line.split_once(' ')?;
+        let (start, end) = range.split_once('-')?;
+        let range = usize::from_str_radix(start, 16).ok()?..usize::from_str_radix(end, 16).ok()?;
+        range.contains(&address).then(|| rest.as_bytes().get(3) == Some(&b's'))
+    };
+    String::from_utf8_lossy(&std::fs::read("/proc/self/maps").unwrap_or_default()).lines().find_map(shares_it)
+        == Some(true)
 }
 
 /// The bytes that this process can still allocate, within its cgroup's limit.

@@ -33,6 +33,12 @@ pub fn program() -> Library {
     Library::this()
 }
 
+/// Has a function run when the process exits, before the handlers that were there first.
+pub fn at_exit(handler: extern "C" fn()) {
+    // SAFETY: a library's handlers run before it is unloaded.
+    unsafe { libc::atexit(handler) };
+}
+
 /// Lets a closed pipe end the process. Rust ignores that signal, which would make `ftgen emit | head` panic.
 pub fn die_of_closed_pipes() {
     // SAFETY: the default action runs none of our code.

@@ -26,14 +26,23 @@ impl Device {
         Stream { device: self.clone(), handle: Handle(raw), owned: false }
     }
 
+    /// A caller's `CUevent` or `hipEvent_t`.
+    ///
+    /// # Safety
+    ///
+    /// The event belongs to this device's context and outlives the result.
+    pub unsafe fn adopt_event(&self, raw: usize) -> Event {
+        Event { device: self.clone(), handle: Handle(raw), owned: false }
+    }
+
     /// An event that orders streams.
     pub fn event(&self) -> DriverResult<Event> {
-        Ok(Event { device: self.clone(), handle: self.driver.create_event(false)? })
+        Ok(Event { device: self.clone(), handle: self.driver.create_event(false)?, owned: true })
     }
 
     /// An event that also keeps its time.
     pub fn timed_event(&self) -> DriverResult<Event> {
-        Ok(Event { device: self.clone(), handle: self.driver.create_event(true)? })
+        Ok(Event { device: self.clone(), handle: self.driver.create_event(true)?, owned: true })
     }
 }
 
@@ -146,6 +155,7 @@ impl Drop for Stream {
 pub struct Event {
     device: Device,
     handle: Handle,
+    owned: bool,
 }
 
 impl Event {
@@ -164,8 +174,10 @@ impl Event {
 
 impl Drop for Event {
     fn drop(&mut self) {
-        // SAFETY: the event is this value's own.
-        note_release(unsafe { self.device.driver.destroy_event(self.handle) });
+        if self.owned {
+            // SAFETY: the event is this value's own.
+            note_release(unsafe { self.device.driver.destroy_event(self.handle) });
+        }
     }
 }
 

@@ -1,0 +1,120 @@
+#!/usr/bin/env python3
+"""Tokens per second of llama.cpp with and without `ftgen exec`, in turns, on models with random weights.
+
+Stock llama.cpp runs at each of its promising settings, and counts with the best.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import statistics
+import tempfile
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import driver
+import gguf
+import models
+
+MODELS = {"qwen3": models.QWEN3_30B, "gpt-oss": models.GPT_OSS_20B}
+# (tokens in a batch, batches in a turn)
+WORKLOADS = {"prompt of 512": (512, 1), "decode": (1, 48), "4 tokens a step": (4, 16)}
+# Long enough for the last arm's threads to stop spinning.
+PAUSE_SECONDS = 0.05
+
+
+@dataclass
+class Arm:
+    """One way to run a model. `ftgen` has the options of `ftgen exec`, or is None for stock llama.cpp."""
+
+    label: str
+    settings: dict[str, float]
+    ftgen: list[str] | None = None
+    rates: dict[str, list[float]] = field(default_factory=dict)
+
+
+def cpu_arms(threads: int) -> list[Arm]:
+    settings: dict[str, float] = {"threads": threads, "gpu_layers": 0}
+    return [Arm("mapped", settings), Arm("not mapped", settings | {"mmap": 0}), Arm("ftgen", settings, [])]
+
+
+def gpu_arms(model: Path, geometry: models.Geometry, threads: int, cached: float, shares: list[float]) -> list[Arm]:
+    tensors = gguf.GGUFReader(model).tensors
+    mib = sum(tensor.n_bytes for tensor in tensors if tensor.name.endswith("_exps.weight")) * cached / 2**20
+    settings: dict[str, float] = {"threads": threads, "cpu_moe": 1}
+    pinned = settings | {"mmap": 0}
+    arms = [Arm(f"its cache, CPU share {share}", pinned | {"cache_mib": mib, "cpu_share": share}) for share in shares]
+    slots = int(geometry.layers * geometry.experts * cached)
+    return [*arms, Arm("--cpu-moe", pinned), Arm("ftgen", settings, ["--slots", str(slots)])]
+
+
+def measure(arms: list[Arm], model: Path, environment: dict[str, str], arguments: argparse.Namespace) -> None:
+    program, running = driver.build(arguments.llama), []
+    for arm in arms:
+        wrapper = [] if arm.ftgen is None else [arguments.ftgen, "exec", "--ignore-profile", *arm.ftgen, "--"]
+        running.append(driver.Driver(program, model, arm.settings, wrapper, environment))
+    for process in running:
+        process.ask("peak")
+    for name, (batch, steps) in WORKLOADS.items():
+        # The first round warms the caches up.
+        for seed in range(1 + arguments.rounds):
+            for arm, process in zip(arms, running, strict=True):
+                time.sleep(PAUSE_SECONDS)
+                seconds = process.ask(f"run {batch} {steps} {seed}")
+                if seed:
+                    arm.rates.setdefault(name, []).append(batch * steps / seconds)
+    for process in running:
+        process.close()
+
+
+def summarize(case: str, arms: list[Arm]) -> list[dict[str, object]]:
+    rows: list[dict[str, object]] = []
+    for name in WORKLOADS:
+        rates = {arm.label: statistics.median(arm.rates[name]) for arm in arms}
+        own = rates.pop("ftgen")
+        best = max(rates, key=lambda label: rates[label])
+        print(f"| {case} | {name} | {rates[best]:,.0f} ({best}) | {own:,.0f} | {own / rates[best]:.2f}x |", flush=True)
+        rows.append({"case": case, "workload": name, "ftgen": own, "stock": rates})
+    return rows
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("llama", type=Path, help="an installation of llama.cpp, built natively with shared libraries")
+    parser.add_argument("--ftgen", default="target/release/ftgen")
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--threads", type=int, default=max(1, len(os.sched_getaffinity(0)) - 1))
+    parser.add_argument("--cached", nargs="*", type=float, default=[0.1, 0.25, 0.5, 0.9], help="none skips the GPU")
+    parser.add_argument("--cpu-shares", nargs="+", type=float, default=[0, 0.25, 0.5, 0.75])
+    parser.add_argument("--no-cpu", action="store_true", help="skip the cases without a GPU")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--folder", type=Path, help="keeps the models, 11 GB, for the next run")
+    parser.add_argument("--json", type=Path)
+    return parser.parse_args()
+
+
+def main() -> None:
+    arguments, rows = parse_arguments(), []
+    print("| Case | Workload | Stock at its best | ftgen | Ratio |\n|---|---|--:|--:|--:|")
+    with tempfile.TemporaryDirectory() as scratch:
+        for name in arguments.models:
+            model = (arguments.folder or Path(scratch)) / f"{name}.gguf"
+            if not model.exists():
+                models.write(model, MODELS[name])
+            if not arguments.no_cpu:
+                arms = cpu_arms(arguments.threads)
+                measure(arms, model, {**os.environ, "CUDA_VISIBLE_DEVICES": ""}, arguments)
+                rows += summarize(f"{name}, CPU", arms)
+            for cached in arguments.cached:
+                arms = gpu_arms(model, MODELS[name], arguments.threads, cached, arguments.cpu_shares)
+                measure(arms, model, dict(os.environ), arguments)
+                rows += summarize(f"{name}, {cached:.0%} cached", arms)
+    if arguments.json:
+        arguments.json.write_text(json.dumps(rows, indent=1))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,181 @@
+// Runs llama.cpp's library on seeded random tokens, for the tests and the benchmark. It knows nothing of ftgen.
+//
+//   driver MODEL [SETTING=NUMBER ...]       then commands on standard input, each answered by one line:
+//
+//   run BATCH STEPS SEED [FILE]   the seconds for so many batches from an empty context; FILE gets the last token's
+//                                 logits of each. With several contexts, all run at once and FILE gets each one's
+//   context                       adds a context
+//   lora FILE                     gives the contexts an adapter
+//   reload                        frees the model and loads it again
+//   peak                          the most bytes that have been resident
+#include <chrono>
+#include <cstdio>
+#include <cstring>
+#include <fstream>
+#include <iostream>
+#include <map>
+#include <random>
+#include <sstream>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "ggml-cpu.h"
+#include "llama.h"
+
+static std::map<std::string, double> settings = {
+    {"threads", 2},   {"batch_threads", 0}, {"gpu_layers", 999}, {"cpu_moe", 0}, {"mmap", 1},
+    {"cache_mib", 0}, {"cpu_share", 0},     {"callback", 0},     {"ubatch", 512}, {"warm_up", 0},
+};
+static llama_model *model;
+static std::vector<llama_context *> contexts;
+
+static void require(bool condition, const char *what) {
+    if (condition) return;
+    fprintf(stderr, "driver: cannot %s\n", what);
+    exit(1);
+}
+
+// Looks at the input of every expert product, as llama-imatrix does.
+static bool inspect(ggml_tensor *node, bool asking, void *) {
+    if (asking) return !strcmp(ggml_op_name(node->op), "MUL_MAT_ID");
+    std::vector<char> input(ggml_nbytes(node->src[1]));
+    ggml_backend_tensor_get(node->src[1], input.data(), 0, input.size());
+    return true;
+}
+
+// llama.cpp's own tools keep a pool of threads for each context, rather than one for each graph.
+static void attach_threads(llama_context *context, int threads) {
+    auto *cpu = ggml_backend_dev_backend_reg(ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU));
+    auto *create = (decltype(ggml_threadpool_new) *)ggml_backend_reg_get_proc_address(cpu, "ggml_threadpool_new");
+    auto parameters = ggml_threadpool_params_default(threads);
+    llama_attach_threadpool(context, create(&parameters), nullptr);
+}
+
+// Older versions route a warm-up to every expert.
+static void set_warm_up(llama_context *context, bool on) {
+#ifdef HAS_WARM_UP
+    llama_set_warmup(context, on);
+#endif
+}
+
+static void add_context() {
+    auto parameters = llama_context_default_params();
+    parameters.n_ctx = 1024;
+    parameters.n_ubatch = settings["ubatch"];
+    parameters.n_threads = settings["threads"];
+    parameters.n_threads_batch = settings["batch_threads"] ? settings["batch_threads"] : settings["threads"];
+    if (settings["callback"]) parameters.cb_eval = inspect;
+#ifdef HAS_MOE_CACHE
+    parameters.moe_cache_size = size_t(settings["cache_mib"]) << 20;
+    parameters.moe_cache_cpu_share = settings["cpu_share"];
+#endif
+    contexts.push_back(llama_init_from_model(model, parameters));
+    require(contexts.back(), "make a context");
+    attach_threads(contexts.back(), std::max(parameters.n_threads, parameters.n_threads_batch));
+    if (!settings["warm_up"]) return;
+    llama_token tokens[] = {1, 2};
+    set_warm_up(contexts.back(), true);
+    require(!llama_decode(contexts.back(), llama_batch_get_one(tokens, 2)), "warm up");
+    set_warm_up(contexts.back(), false);
+}
+
+static void load(const char *path) {
+    auto parameters = llama_model_default_params();
+    static llama_model_tensor_buft_override on_host[] = {{"_exps", ggml_backend_cpu_buffer_type()}, {}};
+    if (settings["cpu_moe"]) parameters.tensor_buft_overrides = on_host;
+    parameters.n_gpu_layers = settings["gpu_layers"];
+#ifdef HAS_MOE_CACHE
+    parameters.load_mode = settings["mmap"] ? LLAMA_LOAD_MODE_MMAP : LLAMA_LOAD_MODE_NONE;
+#else
+    parameters.use_mmap = settings["mmap"];
+#endif
+    model = llama_model_load_from_file(path, parameters);
+    require(model, "load the model");
+    add_context();
+}
+
+static void unload() {
+    for (auto *context : contexts) llama_free(context);
+    contexts.clear();
+    llama_model_free(model);
+}
+
+static void run(llama_context *context, int batch, int steps, int seed, std::vector<float> *logits) {
+    const int vocabulary = llama_vocab_n_tokens(llama_model_get_vocab(model));
+    std::mt19937 random(seed);
+    std::vector<llama_token> tokens(batch);
+    llama_memory_clear(llama_get_memory(context), false);
+    for (int step = 0; step < steps; step++) {
+        for (auto &token : tokens) token = random() % vocabulary;
+        require(!llama_decode(context, llama_batch_get_one(tokens.data(), batch)), "decode");
+        const float *last = llama_get_logits_ith(context, -1);
+        if (logits) logits->insert(logits->end(), last, last + vocabulary);
+    }
+}
+
+static double run_all(std::istream &words) {
+    int batch, steps, seed;
+    std::string path;
+    words >> batch >> steps >> seed >> std::ws;
+    std::getline(words, path);
+    std::vector<std::vector<float>> logits(contexts.size());
+    auto run_one = [&](size_t number) { run(contexts[number], batch, steps, seed, path.empty() ? nullptr : &logits[number]); };
+
+    const auto start = std::chrono::steady_clock::now();
+    std::vector<std::thread> others;
+    for (size_t number = 1; number < contexts.size(); number++) others.emplace_back(run_one, number);
+    run_one(0);
+    for (auto &thread : others) thread.join();
+    const std::chrono::duration<double> spent = std::chrono::steady_clock::now() - start;
+
+    std::ofstream file(path, std::ios::binary);
+    for (auto &values : logits) file.write((const char *)values.data(), values.size() * sizeof(float));
+    return spent.count();
+}
+
+static void apply_lora(std::istream &words) {
+    std::string path;
+    std::getline(words >> std::ws, path);
+    llama_adapter_lora *adapter = llama_adapter_lora_init(model, path.c_str());
+    require(adapter, "load the adapter");
+    float scale = 1;
+#ifdef HAS_ADAPTER_LISTS
+    for (auto *context : contexts) llama_set_adapters_lora(context, &adapter, 1, &scale);
+#else
+    for (auto *context : contexts) llama_set_adapter_lora(context, adapter, scale);
+#endif
+}
+
+static double peak_bytes() {
+    std::ifstream status("/proc/self/status");
+    for (std::string line; std::getline(status, line);)
+        if (!line.rfind("VmHWM:", 0)) return std::stod(line.substr(6)) * 1024;
+    return 0;
+}
+
+int main(int count, char **arguments) {
+    require(count > 1, "run without a model");
+    for (int number = 2; number < count; number++) {
+        const std::string word = arguments[number];
+        settings.at(word.substr(0, word.find('='))) = std::stod(word.substr(word.find('=') + 1));
+    }
+    llama_log_set([](ggml_log_level level, const char *text, void *) { if (level == GGML_LOG_LEVEL_ERROR) fputs(text, stderr); }, nullptr);
+    llama_backend_init();
+    load(arguments[1]);
+
+    for (std::string line, command; std::getline(std::cin, line);) {
+        std::istringstream words(line);
+        double answer = 0;
+        words >> command;
+        if (command == "run") answer = run_all(words);
+        else if (command == "context") add_context();
+        else if (command == "lora") apply_lora(words);
+        else if (command == "reload") unload(), load(arguments[1]);
+        else if (command == "peak") answer = peak_bytes();
+        else require(false, "understand the command");
+        printf("%.9g\n", answer);
+        fflush(stdout);
+    }
+    unload();
+}

@@ -1,0 +1,185 @@
+//! One context's use of one of our devices: it is given splits, and runs each as a step or passes it to ggml's CPU code.
+
+use std::collections::HashMap;
+use std::ffi::{c_char, c_int};
+use std::ptr::NonNull;
+
+use ftgen::{Result, Team, Threads};
+
+use crate::block::Block;
+use crate::card::{self, Card};
+use crate::ggml::{Backend, Device, DeviceKind, FAILED, Graph, Node, SUCCESS, Status, Table, api, layout};
+use crate::instance::Instance;
+use crate::team::{GgmlPool, openmp};
+use crate::{devices, guard, layers, options, report, staging};
+
+const UNKNOWN_NODES: &str = "the graph has nodes in the expert block that ftgen does not compute, such as a LoRA's";
+const INSPECTED: &str = "a callback looks into the expert block";
+
+/// ggml's struct, and then ours.
+#[repr(C)]
+struct Object {
+    table: Table,
+    state: State,
+}
+
+struct State {
+    card: Option<&'static Card>,
+    /// llama.cpp sets it for each batch, from `-t` or `-tb`.
+    threads: usize,
+    /// The down weights of the blocks that this context's graphs have, which are loaded together.
+    seen: Vec<usize>,
+    /// ggml-cuda's backend, and the inputs that we read where it left them, by the copy that the scheduler wanted.
+    peer: Option<Backend>,
+    originals: HashMap<usize, Node>,
+    pool: Option<GgmlPool>,
+    /// A CPU backend of our own, for what we pass on.
+    own_cpu: Option<Backend>,
+}
+
+pub fn new(device: Device) -> Backend {
+    static GUID: [u8; 16] = *b"ftgen's backend.";
+    let table = Table::of(&[
+        (0, GUID.as_ptr() as usize),
+        (1, name as *const () as usize),
+        (2, free as *const () as usize),
+        (layout().copy_async(), copy_input as *const () as usize),
+        (layout().compute(), compute as *const () as usize),
+        (layout().optimize(), study as *const () as usize),
+        (layout().backend_device, device.0.as_ptr() as usize),
+    ]);
+    let (card, originals) = (devices::card_of(device), HashMap::new());
+    let state = State { card, threads: 1, seen: Vec::new(), peer: None, originals, pool: None, own_cpu: None };
+    Backend(NonNull::from(Box::leak(Box::new(Object { table, state }))).cast())
+}
+
+/// Valid during the call that brought the backend.
+fn state(backend: Backend) -> &'static mut State {
+    // SAFETY: `new` made it, and ggml uses a backend from one thread at a time.
+    unsafe { &mut (*backend.0.cast::<Object>().as_ptr()).state }
+}
+
+extern "C" fn name(backend: Backend) -> *const c_char {
+    devices::name((api().backend_get_device)(backend))
+}
+
+extern "C" fn free(backend: Backend) {
+    guard((), || {
+        card::synchronize_all();
+        // SAFETY: `new` made it, and ggml frees it once. Its CPU backend is ours alone.
+        unsafe {
+            let object = Box::from_raw(backend.0.cast::<Object>().as_ptr());
+            object.state.own_cpu.inspect(|cpu| (api().backend_free)(*cpu));
+        }
+    });
+}
+
+pub extern "C" fn set_threads(backend: Backend, threads: c_int) {
+    state(backend).threads = threads.max(1) as usize;
+}
+
+/// Returns false to have the scheduler copy the input as usual.
+extern "C" fn copy_input(from: Backend, backend: Backend, original: Node, copy: Node) -> bool {
+    let (state, device) = (state(backend), (api().backend_get_device)(from));
+    if state.card.is_some_and(|card| card.ggml_device == device) {
+        // The scheduler keeps a split's input for the rest of the graph.
+        state.peer = Some(from);
+        state.originals.insert(copy.id(), original);
+        return true;
+    }
+    let from_cpu = Some(device) == (api().backend_dev_by_type)(DeviceKind::Cpu);
+    if from_cpu && state.card.is_none() && state.pool.as_ref().is_none_or(|pool| pool.backend != from) {
+        state.pool = GgmlPool::new(from);
+    }
+    false
+}
+
+/// Called with each of our splits whenever a graph is scheduled, before any of it runs. The first is scheduled while the
+/// context is made, so all its layers are known by the time that one is needed.
+extern "C" fn study(backend: Backend, split: Graph) {
+    guard((), || {
+        let state = state(backend);
+        state.originals.clear();
+        let Some(block) = Block::read(split.nodes()) else { return layers::decline(split.nodes(), UNKNOWN_NODES) };
+        if layers::learn(&block) && !state.seen.contains(&block.down().id()) {
+            state.seen.push(block.down().id());
+        }
+    });
+}
+
+extern "C" fn compute(backend: Backend, split: Graph) -> Status {
+    guard(FAILED, || state(backend).compute(split))
+}
+
+impl State {
+    fn compute(&mut self, split: Graph) -> Status {
+        if split.nodes().iter().all(|node| node.is_view() || node.is_skipped() || node.shape.contains(&0)) {
+            return SUCCESS;
+        }
+        let block = Block::read(split.nodes());
+        let served = block.as_ref().and_then(|block| layers::serving(block, &self.seen, self.card, self.threads));
+        let Some((block, (instance, layer))) = block.zip(served) else {
+            layers::decline(split.nodes(), INSPECTED);
+            return self.on_host(split, |state| state.pass_to_ggml(split));
+        };
+        match self.card {
+            Some(card) if instance.is_on(card) && Self::lies_on_card(&block) => {
+                status(self.step_on_card(card, &instance, layer, &block))
+            }
+            _ => self.on_host(split, |state| status(instance.run(layer, &block, state.team()))),
+        }
+    }
+
+    /// A card's device also reads our host buffers, for the sake of the weights.
+    fn lies_on_card(block: &Block) -> bool {
+        let arrays = [block.x, block.ids, block.y].into_iter().chain(block.weights);
+        arrays.filter_map(|array| array.owner().buffer).all(|buffer| !buffer.is_host())
+    }
+
+    fn step_on_card(&self, card: &Card, instance: &Instance, layer: usize, block: &Block) -> Result<()> {
+        let lane = card.lane()?;
+        let address = |node: Node| self.originals.get(&node.id()).unwrap_or(&node).data.get();
+        lane.between(self.peer, || instance.enqueue(layer, block, &address, &lane.stream))
+    }
+
+    fn on_host(&mut self, split: Graph, compute: impl FnOnce(&mut Self) -> Status) -> Status {
+        if self.card.is_none() {
+            return compute(self);
+        }
+        self.peer.inspect(|peer| (api().backend_synchronize)(*peer));
+        card::synchronize_all();
+        for source in split.nodes().iter().flat_map(|node| node.sources).flatten() {
+            self.originals.get(&source.id()).inspect(|original| (api().backend_tensor_copy)(original, source));
+        }
+        staging::on_host(split, || compute(self))
+    }
+
+    fn team(&self) -> Threads<'_> {
+        let count = options().threads.unwrap_or(self.threads);
+        let team = openmp().map(|team| team as &dyn Team).or(self.pool.as_ref().map(|pool| pool as &dyn Team));
+        team.map_or(Threads::count(count), |team| Threads::of(team, count))
+    }
+
+    fn pass_to_ggml(&mut self, split: Graph) -> Status {
+        if let Some(pool) = &self.pool {
+            return (api().backend_graph_compute_async)(pool.backend, split);
+        }
+        let Some(device) = (api().backend_dev_by_type)(DeviceKind::Cpu) else { return FAILED };
+        self.own_cpu = self.own_cpu.or_else(|| (api().backend_dev_init)(device, None));
+        let Some(cpu) = self.own_cpu else { return FAILED };
+        // SAFETY: the name ends in NUL, and this is the signature that ggml gives the function.
+        let set_threads = unsafe {
+            let address = (api().backend_reg_get_proc_address)(
+                (api().backend_dev_backend_reg)(device),
+                c"ggml_backend_set_n_threads".as_ptr(),
+            );
+            std::mem::transmute::<usize, Option<extern "C" fn(Backend, c_int)>>(address)
+        };
+        set_threads.inspect(|set_threads| set_threads(cpu, self.threads as c_int));
+        (api().backend_graph_compute_async)(cpu, split)
+    }
+}
+
+fn status(outcome: Result<()>) -> Status {
+    outcome.inspect_err(|error| report::note(format!("a step failed: {error}"))).map_or(FAILED, |()| SUCCESS)
+}

@@ -1,0 +1,155 @@
+//! Our half of a card that ggml-cuda drives.
+//!
+//! ggml-cuda's stream is private, so steps run on one of ours, between two of ggml's events:
+//!
+//! ```text
+//! ggml-cuda:  attention, router, record ready               wait done, the next layer
+//! ours:                              wait ready, step, record done
+//! ```
+//!
+//! Results lie in a copy of ggml-cuda's buffer type. It knows its types by their name function and device, so it reads
+//! them in place; the scheduler tells types by their address, so it keeps the block in one split of ours.
+
+use std::ffi::CString;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{LazyLock, Mutex, OnceLock};
+
+use ftgen::{Backend as Mode, Error, Result};
+use ftgen_runtime::gpu::driver::{self, Stream};
+
+use crate::buffers::{CopyTensor, GET_TENSOR, SET_TENSOR, drop_bulk_copies, replace};
+use crate::ggml::{Backend, Buffer, BufferType, Device, Event, Node, Table, api, layout, text};
+use crate::{lock, options};
+
+pub struct Card {
+    pub name: CString,
+    pub ggml_device: Device,
+    pub results: BufferType,
+    /// Opened by the first step, so that an idle card gets no context.
+    lane: OnceLock<Result<Lane, String>>,
+    refused: AtomicBool,
+}
+
+/// The stream of all contexts' steps on a card.
+pub struct Lane {
+    pub stream: Stream,
+    /// ggml's events and the driver's own in them: ready, then done. A wait takes an event's latest recording, so
+    /// every step can use the same two.
+    events: Mutex<[(Event, driver::Event); 2]>,
+}
+
+pub fn all() -> &'static [Card] {
+    static CARDS: LazyLock<Vec<Card>> = LazyLock::new(|| {
+        let devices = (0..(api().backend_dev_count)()).map(|index| (api().backend_dev_get)(index));
+        let is_cuda =
+            |device: &Device| text((api().backend_reg_name)((api().backend_dev_backend_reg)(*device))) == "CUDA";
+        devices.filter(is_cuda).filter(|_| options().backend != Mode::Cpu).enumerate().map(Card::new).collect()
+    });
+    &CARDS
+}
+
+/// Blocks the host until every step has ended.
+pub fn synchronize_all() {
+    for lane in all().iter().filter_map(|card| card.lane.get()?.as_ref().ok()) {
+        // A card that has failed fails the next step too, which reports it.
+        let _ = lane.stream.synchronize();
+    }
+}
+
+impl Card {
+    fn new((number, ggml_device): (usize, Device)) -> Self {
+        let (original, mut table) = ((api().backend_dev_buffer_type)(ggml_device), Table::of(&[]));
+        let words = layout().type_device + 2;
+        // SAFETY: a buffer type is its table, its device and its context.
+        table.0[..words].copy_from_slice(unsafe { std::slice::from_raw_parts(original.0.as_ptr(), words) });
+        table.0[1] = allocate as *const () as usize;
+        let name = CString::new(format!("FTGEN_CUDA{number}")).expect("it has no NUL");
+        Self {
+            name,
+            ggml_device,
+            results: BufferType(table.leak()),
+            lane: OnceLock::new(),
+            refused: AtomicBool::new(false),
+        }
+    }
+
+    pub fn is_usable(&self) -> bool {
+        !self.refused.load(Ordering::Relaxed)
+    }
+
+    /// Sends later graphs' blocks to the host.
+    pub fn refuse(&self) {
+        self.refused.store(true, Ordering::Relaxed);
+    }
+
+    pub fn lane(&self) -> Result<&Lane> {
+        let lane = self.lane.get_or_init(|| self.open().map_err(|error| error.to_string()));
+        lane.as_ref().map_err(|reason| Error::Unavailable(reason.clone()))
+    }
+
+    fn open(&self) -> Result<Lane> {
+        let event = || {
+            let no_events = || Error::Unavailable("this ggml-cuda is built without events".into());
+            (api().backend_event_new)(self.ggml_device).ok_or_else(no_events)
+        };
+        // Making an event also makes the card's context this thread's current one.
+        let (events, device) = ([event()?, event()?], driver::Device::current()?);
+        // SAFETY: ggml-cuda's event is its device, then a CUDA event of this context. They are never freed.
+        let events = events.map(|event| (event, unsafe { device.adopt_event(event.0.add(1).read()) }));
+        Ok(Lane { stream: device.stream()?, events: Mutex::new(events) })
+    }
+}
+
+impl Lane {
+    /// Puts work on our stream, after what `peer` has been given so far, and before what it is given next. Without a
+    /// peer, the inputs have been copied in by the host, which then waits for the results too.
+    pub fn between(&self, peer: Option<Backend>, enqueue: impl FnOnce() -> Result<()>) -> Result<()> {
+        let [ready, done] = &*lock(&self.events);
+        if let Some(peer) = peer {
+            (api().backend_event_record)(ready.0, peer);
+            self.stream.wait(&ready.1)?;
+        }
+        enqueue()?;
+        // Another card would copy the results without asking us.
+        match peer.filter(|_| all().len() == 1) {
+            Some(peer) => {
+                self.stream.record(&done.1)?;
+                (api().backend_event_wait)(peer, done.0);
+            }
+            None => self.stream.synchronize()?,
+        }
+        Ok(())
+    }
+}
+
+/// ggml-cuda's own `set_tensor` and `get_tensor`.
+static COPIES: [OnceLock<CopyTensor>; 2] = [OnceLock::new(), OnceLock::new()];
+
+/// Our backend never blocks in `synchronize`, so the host's copies to and from our results wait for themselves.
+extern "C" fn copy_when_idle<const WHICH: usize>(
+    buffer: Buffer,
+    tensor: Node,
+    host: *mut u8,
+    offset: usize,
+    bytes: usize,
+) {
+    synchronize_all();
+    if let Some(copy) = COPIES[WHICH].get() {
+        // SAFETY: these are the arguments that ggml meant for it.
+        unsafe { copy(buffer, tensor, host, offset, bytes) }
+    }
+}
+
+extern "C" fn allocate(kind: BufferType, bytes: usize) -> Option<Buffer> {
+    let original = (api().backend_dev_buffer_type)((api().backend_buft_get_device)(kind)?);
+    let buffer = (api().backend_buft_alloc_buffer)(original, bytes)?;
+    let waiting: [CopyTensor; 2] = [copy_when_idle::<0>, copy_when_idle::<1>];
+    for (which, place) in [SET_TENSOR, GET_TENSOR].into_iter().enumerate() {
+        // SAFETY: the buffer is new, and both places hold functions of this signature.
+        let own = unsafe { std::mem::transmute::<usize, CopyTensor>(replace(buffer, place, waiting[which] as usize)) };
+        COPIES[which].get_or_init(|| own);
+    }
+    // SAFETY: the buffer is new.
+    unsafe { drop_bulk_copies(buffer) };
+    Some(buffer)
+}

@@ -1,0 +1,276 @@
+//! ftgen's experts for the layers of one model that run in one place.
+
+use std::collections::BTreeSet;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex};
+use std::time::Instant;
+
+use ftgen::{Backend, Bundle, DeviceArray, Dtype, Experts, Model, Result, Step, Threads};
+use ftgen_runtime::cpu::placement::Placement;
+use ftgen_runtime::gpu::cache::sizing::CacheSize;
+use ftgen_runtime::gpu::driver::{Buffer, Stream};
+use ftgen_runtime::setup::Setup;
+use ftgen_runtime::store::Records;
+use ftgen_runtime::{load, memory};
+
+use crate::block::Block;
+use crate::card::Card;
+use crate::ggml::Node;
+use crate::layer::Layer;
+use crate::{lock, options, report, team};
+
+/// What stays free on a card, as under llama.cpp's own `--fit`: ggml-cuda's pool grows with batches and contexts.
+const RESERVE_BYTES: usize = 1 << 30;
+/// llama.cpp warms a model up with fewer tokens, and may load a draft model after that.
+const WARM_UP_TOKENS: usize = 8;
+/// Runs a batch of 2,048 tokens of most models as one chunk.
+const WORKSPACE_BYTES: usize = 512 << 20;
+/// Bytes a second at which a GPU is sent weights that are not pinned.
+const PAGEABLE_RATE: f64 = 10e9;
+/// From here on, a batch takes the CPU a time in proportion to its tokens.
+const LONG_BATCH: usize = 128;
+
+pub struct Instance {
+    card: Option<&'static Card>,
+    state: Mutex<State>,
+    faster_up_to_tokens: AtomicUsize,
+}
+
+struct State {
+    experts: Experts,
+    /// The tokens, of all layers together, after which the cache takes the free memory; `None` once it has.
+    tokens_until_growth: Option<usize>,
+    /// Whether the cache's size is ours to choose.
+    elastic: bool,
+    /// The weights of blocks that have none, on the host and on the card.
+    ones: Vec<f32>,
+    ones_on_card: Option<Buffer>,
+}
+
+/// What it takes to run layers in one place, before any weight is read.
+struct Plan {
+    setup: Setup,
+    bundle: Bundle,
+}
+
+impl Plan {
+    /// `threads` is llama.cpp's number.
+    fn new(layers: &[Arc<Layer>], card: Option<&Card>, threads: usize) -> Result<Self> {
+        let specs = layers.iter().map(|layer| layer.spec().clone()).collect();
+        let geometry = Model { checkpoint: ftgen_checkpoint::Model::synthetic(specs, 0)? };
+        let device = card.map(|card| card.lane().map(|lane| lane.stream.device().clone())).transpose()?;
+        let mut options = options().clone();
+        (options.layers, options.experts, options.openmp) = (None, None, false);
+        if device.is_none() {
+            options.backend = Backend::Cpu;
+        } else {
+            if options.backend == Backend::Auto {
+                options.backend = Backend::Hybrid;
+            }
+            options.workspace_bytes.get_or_insert(WORKSPACE_BYTES);
+        }
+        let open = || Ok(device.clone().expect("only a card's backends ask"));
+        let mut setup = Setup::choose_on(open, &geometry, &options, None)?;
+        let bundle =
+            ftgen_codegen::build_bundle(&setup.keys(), ftgen::kernels::tuned_schedules(&options, device.as_ref())?)?;
+
+        let cores = Placement::from(&options).resolve()?.threads();
+        match device {
+            // llama.cpp's own thread spins while it waits for the card.
+            Some(_) => setup.decided.threads = Some(threads.min(cores - 1).max(1)),
+            None if team::openmp().is_some() => setup.asked.threads = Some(1),
+            None => setup.decided.threads = Some(threads.max(cores)),
+        }
+        Ok(Self { setup, bundle })
+    }
+
+    fn assemble(mut self, records: &[Arc<Records>]) -> Result<State> {
+        let options = &mut self.setup.asked;
+        let has_cache = matches!(options.backend, Backend::Hybrid | Backend::Offload);
+        let elastic = has_cache && options.slots.is_none() && options.cache_bytes.is_none();
+        if elastic {
+            options.slots = Some(0);
+        }
+        let experts = Experts::assemble(self.setup, records.iter().cloned().enumerate().collect(), &self.bundle)?;
+        let tokens_until_growth = elastic.then_some(WARM_UP_TOKENS * records.len());
+        Ok(State { experts, tokens_until_growth, elastic, ones: Vec::new(), ones_on_card: None })
+    }
+}
+
+impl Instance {
+    /// Returns each layer's instance and number, or why ggml must keep it. A card that fails yields to the CPU.
+    pub fn load(
+        layers: &[Arc<Layer>],
+        card: Option<&'static Card>,
+        threads: usize,
+    ) -> Vec<Result<(Arc<Self>, usize), String>> {
+        let mut packed: Vec<Result<Arc<Records>, String>> = Vec::new();
+        let mut attempt = |card| -> Result<Self> {
+            let plan = Plan::new(layers, card, threads)?;
+            if packed.is_empty() {
+                let added = layers.iter().map(|layer| layer.added_bytes()).sum();
+                let too_large =
+                    |_| ftgen::Error::Memory("the experts are larger than the free memory, so they stay mapped".into());
+                load::check_fit(added, memory::available()).map_err(too_large)?;
+                let nodes = Placement::from(options()).resolve()?.nodes;
+                packed.extend(layers.iter().map(|layer| layer.pack(&nodes).map_err(|error| error.to_string())));
+            }
+            let state = plan.assemble(&packed.iter().flatten().cloned().collect::<Vec<_>>())?;
+            Ok(Self { card, state: Mutex::new(state), faster_up_to_tokens: AtomicUsize::new(usize::MAX) })
+        };
+        let loaded = attempt(card).or_else(|error| {
+            let Some(card) = card else { return Err(error) };
+            report::note(format!("the experts do not use the GPU: {error}"));
+            card.refuse();
+            attempt(None)
+        });
+        let instance = match loaded {
+            Ok(instance) => Arc::new(instance),
+            Err(error) => return vec![Err(error.to_string()); layers.len()],
+        };
+        if packed.iter().any(Result::is_ok) {
+            report::serves(&instance, instance.describe());
+        }
+        let mut numbers = 0..;
+        packed
+            .into_iter()
+            .map(|records| records.map(|_| (instance.clone(), numbers.next().unwrap_or_default())))
+            .collect()
+    }
+
+    fn describe(&self) -> String {
+        let mut state = lock(&self.state);
+        let (report, layers) = (state.experts.report().unwrap_or_default(), state.experts.layers());
+        let formats =
+            Vec::from_iter(layers.iter().map(|layer| layer.format.as_str()).collect::<BTreeSet<_>>()).join(", ");
+        let cpu = report.isa.as_ref().map(|tier| format!("the CPU ({tier})"));
+        let places = Vec::from_iter(report.gpu.map(|gpu| gpu.device).into_iter().chain(cpu)).join(" and ");
+        let gib = report.host_bytes as f64 / f64::from(1 << 30);
+        format!("serves the experts of {} layers ({formats}; {gib:.1} GiB) on {places}", layers.len())
+    }
+
+    pub fn is_on(&self, card: &Card) -> bool {
+        self.card.is_some_and(|own| std::ptr::eq(own, card))
+    }
+
+    pub fn faster_up_to_tokens(&self) -> usize {
+        self.faster_up_to_tokens.load(Ordering::Relaxed)
+    }
+
+    /// Runs a block whose arrays are in host memory.
+    pub fn run(&self, layer: usize, block: &Block, threads: Threads) -> Result<()> {
+        let (mut state, start) = (lock(&self.state), Instant::now());
+        let ones = state.ones(block).as_ptr() as u64;
+        for mut step in steps(block, &|node| node.data.get(), ones) {
+            step.threads = threads;
+            // SAFETY: the block's arrays have been checked, and ggml runs nothing else on them meanwhile.
+            unsafe { state.experts.run(layer, &step) }?;
+        }
+        if block.tokens() >= LONG_BATCH {
+            let shape = &state.experts.layers()[layer];
+            let sending = (shape.experts * shape.bytes_per_expert) as f64 / PAGEABLE_RATE;
+            let tokens = block.tokens() as f64 * sending / start.elapsed().as_secs_f64();
+            self.faster_up_to_tokens.store((tokens as usize).max(LONG_BATCH), Ordering::Relaxed);
+        }
+        drop(state);
+        report::count_step();
+        Ok(())
+    }
+
+    /// Enqueues a block whose arrays are on the card, where `address` finds them.
+    pub fn enqueue(
+        &self,
+        layer: usize,
+        block: &Block,
+        address: &dyn Fn(Node) -> *mut u8,
+        stream: &Stream,
+    ) -> Result<()> {
+        let mut state = lock(&self.state);
+        state.grow_cache(block.tokens(), stream)?;
+        let ones = state.ones_on_card(block, stream)?;
+        for step in steps(block, address, ones) {
+            let stream = stream.raw() as *mut _;
+            // SAFETY: the block's arrays have been checked, and ggml-cuda touches them again only after our event.
+            unsafe { state.experts.start(layer, &step, stream).and_then(|()| state.experts.wait(stream)) }?;
+        }
+        drop(state);
+        report::count_step();
+        Ok(())
+    }
+
+    /// Empties the cache until the next tokens that are more than a warm-up.
+    pub fn make_room(&self) {
+        let mut state = lock(&self.state);
+        if state.elastic && state.tokens_until_growth.is_none() {
+            state.tokens_until_growth = Some(WARM_UP_TOKENS * state.experts.layers().len());
+            if let Err(error) = state.experts.resize_cache(0) {
+                report::note(format!("the GPU cache did not shrink: {error}"));
+            }
+        }
+    }
+
+    /// `None` while a step is running, which at exit may never end.
+    pub fn report(&self) -> Option<ftgen::Report> {
+        self.state.try_lock().ok()?.experts.report().ok()
+    }
+}
+
+impl Drop for Instance {
+    fn drop(&mut self) {
+        crate::card::synchronize_all();
+        report::ended(self.report());
+    }
+}
+
+impl State {
+    fn ones(&mut self, block: &Block) -> &[f32] {
+        let routes = if block.weights.is_none() { block.tokens() * block.top_k } else { 0 };
+        self.ones.resize(self.ones.len().max(routes), 1.0);
+        &self.ones
+    }
+
+    fn ones_on_card(&mut self, block: &Block, stream: &Stream) -> Result<u64> {
+        let bytes = size_of_val(self.ones(block));
+        if bytes > self.ones_on_card.as_ref().map_or(0, Buffer::bytes) {
+            stream.synchronize()?;
+            self.ones_on_card = Some(stream.device().upload(&self.ones)?);
+        }
+        Ok(self.ones_on_card.as_ref().map_or(0, Buffer::ptr))
+    }
+
+    fn grow_cache(&mut self, tokens: usize, stream: &Stream) -> Result<()> {
+        let Some(left) = self.tokens_until_growth else { return Ok(()) };
+        self.tokens_until_growth = left.checked_sub(tokens).filter(|_| tokens <= WARM_UP_TOKENS);
+        if self.tokens_until_growth.is_none() {
+            let room = stream.device().free_bytes()?.saturating_sub(options().reserve_bytes.unwrap_or(RESERVE_BYTES));
+            if room == 0 {
+                report::note("llama.cpp has left no GPU memory for a cache of experts; give it --cpu-moe".into());
+            }
+            if let Err(error) = self.experts.gpu()?.resize(CacheSize::Bytes(room)) {
+                report::note(format!("the GPU cache did not grow: {error}"));
+                self.experts.resize_cache(0)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// One step, unless the tokens' rows of `x` lie apart, as in the warm-up of a model that weights its inputs.
+fn steps<'a>(block: &Block, address: &dyn Fn(Node) -> *mut u8, ones: u64) -> impl Iterator<Item = Step<'a>> + use<'a> {
+    let array = |node: Node, dtype| DeviceArray { address: address(node) as u64, dtype };
+    let weights =
+        block.weights.map_or(DeviceArray { address: ones, dtype: Dtype::F32 }, |node| array(node, Dtype::F32));
+    let (x, ids, y) = (array(block.x, Dtype::F32), array(block.ids, Dtype::I32), array(block.y, Dtype::F32));
+    let mut whole = Step::new(block.tokens(), block.top_k, x, ids, weights, y);
+    whole.ids_stride = block.ids.strides[1] / 4;
+    whole.weights_stride = block.weights.map_or(block.top_k, |weights| weights.shape[1]);
+
+    let [hidden, rows, tokens, _] = block.x.shape;
+    let each = if rows == 1 { tokens } else { 1 };
+    (0..tokens).step_by(each).map(move |token| {
+        let mut step = whole;
+        (step.tokens, step.x, step.y) = (each, x.skip(token * rows * hidden), y.skip(token * hidden));
+        (step.ids, step.weights) = (ids.skip(token * whole.ids_stride), weights.skip(token * whole.weights_stride));
+        step
+    })
+}

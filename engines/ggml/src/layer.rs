@@ -1,0 +1,192 @@
+//! One layer's tensors in llama.cpp's memory: packing them, giving their pages back, and restoring them.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
+
+use ftgen::{Error, Handover, LayerConfig, MemoryTensor, Model, Result};
+use ftgen_core::os::memory::discard;
+use ftgen_formats::{Activation, LayerSpec, Projection, Restorer};
+use ftgen_runtime::store::Records;
+use rayon::prelude::*;
+
+use crate::block::{Block, Product};
+use crate::buffers::{Memory, memory_of};
+use crate::ggml::{Buffer, Node};
+use crate::{lock, report};
+
+/// A tensor's bytes, which stay where they are until its buffer is freed. The layer is forgotten before that.
+#[derive(Clone, Copy)]
+struct Bytes {
+    address: usize,
+    length: usize,
+}
+
+impl AsRef<[u8]> for Bytes {
+    fn as_ref(&self) -> &[u8] {
+        // SAFETY: the buffer is alive, and only `restore` writes it, when packing has ended.
+        unsafe { std::slice::from_raw_parts(self.address as *const u8, self.length) }
+    }
+}
+
+impl Bytes {
+    fn of(tensor: Node) -> Self {
+        Self { address: tensor.data.get() as usize, length: tensor.bytes() }
+    }
+
+    fn share(self, expert: usize, experts: usize) -> Self {
+        let length = self.length / experts;
+        Self { address: self.address + expert * length, length }
+    }
+}
+
+/// The weights of one product.
+struct Stack {
+    bytes: Bytes,
+    memory: Memory,
+    /// The matrices that each expert has in it, in their order.
+    projections: &'static [Projection],
+}
+
+pub struct Layer {
+    /// Of its down weights.
+    pub name: String,
+    /// The tensors' ids and the function, by which a block is known to be this layer's.
+    tensors: Vec<usize>,
+    activation: Activation,
+    pub buffers: Vec<Buffer>,
+    stacks: Vec<Stack>,
+    /// It has this layer alone, as number 0.
+    model: Model,
+    /// The records, while they are the only copy of some weights.
+    only_copy: Mutex<Option<Arc<Records>>>,
+}
+
+fn tensors_of(block: &Block) -> impl Iterator<Item = (&'static str, &'static str, Node)> {
+    block.products.iter().flat_map(|&(role, product)| {
+        let tensors = [("weight", Some(product.weights)), ("scale", product.scale), ("bias", product.bias)];
+        tensors.into_iter().filter_map(move |(suffix, tensor)| Some((role, suffix, tensor?)))
+    })
+}
+
+impl Layer {
+    /// Reads no weights.
+    pub fn new(block: &Block) -> Result<Self> {
+        let ([intermediate, hidden, experts, _], activation) = (block.down().shape, block.activation);
+        let mut config = LayerConfig::new(hidden, intermediate, experts, block.top_k);
+        (config.activation, config.limit) = (activation.name().into(), activation.limit());
+        if let Activation::GptOss { alpha, .. } = activation {
+            config.alpha = Some(alpha);
+        }
+        let mut handover = Handover::new();
+        handover.declare(0, &config)?;
+        for (role, suffix, tensor) in tensors_of(block) {
+            if !tensor.is_contiguous() {
+                return Err(Error::Model(format!("{} is not contiguous", tensor.name())));
+            }
+            let dimensions =
+                [("weight", 3), ("bias", 2)].iter().find(|(own, _)| *own == suffix).map_or(1, |(_, count)| *count);
+            let shape: Vec<_> = tensor.shape[..dimensions].iter().rev().copied().collect();
+            let name = format!("blk.0.ffn_{role}_exps.{suffix}");
+            handover.push_tensor(MemoryTensor::new(&name, tensor.kind(), &shape, Bytes::of(tensor)))?;
+        }
+        let stack = |&(role, product): &(&str, Product)| Stack {
+            bytes: Bytes::of(product.weights),
+            memory: product.weights.buffer.map_or(Memory::Lent, memory_of),
+            projections: match role {
+                "gate" => &[Projection::Gate],
+                "up" => &[Projection::Up],
+                "down" => &[Projection::Down],
+                _ => &[Projection::Gate, Projection::Up],
+            },
+        };
+        Ok(Self {
+            name: block.down().name().to_owned(),
+            tensors: tensors_of(block).map(|(.., tensor)| tensor.id()).collect(),
+            activation,
+            buffers: tensors_of(block).filter_map(|(.., tensor)| tensor.buffer).collect(),
+            stacks: block.products.iter().map(stack).collect(),
+            model: handover.finish()?,
+            only_copy: Mutex::new(None),
+        })
+    }
+
+    pub fn spec(&self) -> &LayerSpec {
+        &self.model.checkpoint.layers()[0].spec
+    }
+
+    pub fn is_computed_by(&self, block: &Block) -> bool {
+        block.activation == self.activation
+            && tensors_of(block).map(|(.., tensor)| tensor.id()).eq(self.tensors.iter().copied())
+    }
+
+    /// Whether llama.cpp's copy of a stack can be had again.
+    fn can_give_up(&self, stack: &Stack) -> bool {
+        let format = self.spec().matrix(stack.projections[0]).map(|matrix| &matrix.format);
+        stack.memory == Memory::MappedFile || (stack.memory == Memory::Allocated && format.is_some_and(Restorer::knows))
+    }
+
+    /// What packing adds to the memory that cannot be reclaimed.
+    pub fn added_bytes(&self) -> u64 {
+        let stays = |stack: &&Stack| stack.memory == Memory::MappedFile || !self.can_give_up(stack);
+        self.stacks.iter().filter(stays).map(|stack| stack.bytes.length as u64).sum()
+    }
+
+    /// Each expert's pages go as soon as it is packed, so the peak is hardly more than one copy.
+    pub fn pack(&self, numa_nodes: &[usize]) -> Result<Arc<Records>> {
+        let (spec, mut only_copy) = (self.spec(), lock(&self.only_copy));
+        let given_up = || self.stacks.iter().filter(|stack| self.can_give_up(stack));
+        let packed: Vec<_> = (0..spec.experts).map(|_| AtomicBool::new(false)).collect();
+        let refusal = Mutex::new(None);
+        // A refusal must not lose the records that have been packed by then.
+        let records = Records::build_on(numa_nodes, spec, 0..spec.experts, |expert, record| {
+            match self.model.checkpoint.pack_expert(0, expert, record) {
+                Ok(()) => packed[expert].store(true, Ordering::Relaxed),
+                Err(error) => {
+                    *lock(&refusal) = Some(error);
+                    return Ok(());
+                }
+            }
+            for stack in given_up() {
+                // SAFETY: the pages come again from their file, or from the record before anybody reads them.
+                unsafe { discard(stack.bytes.share(expert, spec.experts).as_ref()) };
+            }
+            Ok(())
+        })?;
+        if let Some(error) = lock(&refusal).take() {
+            self.restore_from(&records, |expert| packed[expert].load(Ordering::Relaxed));
+            return Err(error.into());
+        }
+        // SAFETY: as for the shares. This takes the pages between them, and those that a neighbour's read mapped again.
+        let freed = given_up().filter(|stack| unsafe { discard(stack.bytes.as_ref()) }).count();
+        if freed < self.stacks.len() {
+            report::note("some experts are in memory twice, since llama.cpp's copy is locked or cannot be restored; load the model mapped and without --mlock".into());
+        }
+        Ok(only_copy.insert(Arc::new(records)).clone())
+    }
+
+    /// Brings llama.cpp's copy back, for good.
+    pub fn restore(&self) {
+        let mut only_copy = lock(&self.only_copy);
+        if let Some(records) = only_copy.take() {
+            self.restore_from(&records, |_| true);
+        }
+    }
+
+    fn restore_from(&self, records: &Records, is_packed: impl Fn(usize) -> bool + Sync) {
+        let experts = records.spec.experts;
+        for stack in self.stacks.iter().filter(|stack| stack.memory == Memory::Allocated && self.can_give_up(stack)) {
+            for (part, &projection) in stack.projections.iter().enumerate() {
+                let restorer =
+                    Restorer::new(records.layout.matrix(projection).expect("the layer has its stacks' matrices"));
+                (0..experts).into_par_iter().filter(|&expert| is_packed(expert)).for_each(|expert| {
+                    let Bytes { address, length } =
+                        stack.bytes.share(expert, experts).share(part, stack.projections.len());
+                    // SAFETY: the memory is allocated and sealed, so its readers wait for this, and shares are apart.
+                    restorer.restore(records.record(expert), unsafe {
+                        std::slice::from_raw_parts_mut(address as *mut u8, length)
+                    });
+                });
+            }
+        }
+    }
+}

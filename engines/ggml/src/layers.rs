@@ -1,0 +1,143 @@
+//! What is known of each layer in the process. Contexts share a model's layers, which last as long as its buffers.
+
+use std::collections::HashMap;
+use std::sync::{Arc, LazyLock, Mutex};
+
+use crate::block::Block;
+use crate::buffers::is_expert_tensor;
+use crate::card::Card;
+use crate::ggml::{Buffer, Node};
+use crate::instance::Instance;
+use crate::layer::Layer;
+use crate::{lock, report};
+
+/// What is known of a product's weights.
+struct Entry {
+    buffer: Buffer,
+    layer: Option<Arc<Layer>>,
+    /// With the layer's number in it.
+    instance: Option<(Arc<Instance>, usize)>,
+    /// For good: a graph with such a layer is slower in our hands than in ggml's.
+    declined: bool,
+}
+
+/// By the tensor's id. Loading holds the lock, so a second context waits for the first one's layers.
+static ENTRIES: LazyLock<Mutex<HashMap<usize, Entry>>> = LazyLock::new(Mutex::default);
+
+pub enum Standing {
+    Unknown,
+    Declined,
+    /// A GPU that has to be sent the weights is slower up to this batch.
+    Faster {
+        up_to_tokens: usize,
+    },
+}
+
+pub fn standing(weights: Node) -> Standing {
+    match lock(&ENTRIES).get(&weights.id()) {
+        Some(Entry { declined: true, .. }) => Standing::Declined,
+        Some(Entry { instance: Some((instance, _)), .. }) => {
+            Standing::Faster { up_to_tokens: instance.faster_up_to_tokens() }
+        }
+        _ => Standing::Unknown,
+    }
+}
+
+/// `None` in the dry runs of `--fit`, whose weights have no data, and whose buffers end without telling us.
+fn entry(entries: &mut HashMap<usize, Entry>, weights: Node) -> Option<&mut Entry> {
+    let buffer = weights.buffer.filter(|_| !weights.data.get().is_null())?;
+    Some(entries.entry(weights.id()).or_insert(Entry { buffer, layer: None, instance: None, declined: false }))
+}
+
+/// Notes a block's layer. Returns false if it is not to be served.
+pub fn learn(block: &Block) -> bool {
+    let mut entries = lock(&ENTRIES);
+    let Some(known) = entry(&mut entries, block.down()).filter(|known| !known.declined) else { return false };
+    let layer = match &known.layer {
+        Some(layer) if layer.is_computed_by(block) => return true,
+        Some(_) => Err("two graphs compute the layer in different ways".to_owned()),
+        None => Layer::new(block).map(Arc::new).map_err(|error| error.to_string()),
+    };
+    for (_, product) in &block.products {
+        match &layer {
+            Ok(layer) => {
+                entry(&mut entries, product.weights).into_iter().for_each(|entry| entry.layer = Some(layer.clone()))
+            }
+            Err(reason) => decline_weights(&mut entries, product.weights, reason),
+        }
+    }
+    layer.is_ok()
+}
+
+/// Leaves the layers that these nodes use to ggml, and makes their weights readable.
+pub fn decline(nodes: &[Node], reason: &str) {
+    let mut entries = lock(&ENTRIES);
+    for weights in
+        nodes.iter().filter_map(|node| node.operand("MUL_MAT_ID", 0)).filter(|weights| is_expert_tensor(weights))
+    {
+        decline_weights(&mut entries, weights, reason);
+    }
+}
+
+fn decline_weights(entries: &mut HashMap<usize, Entry>, weights: Node, reason: &str) {
+    let Some(entry) = entry(entries, weights).filter(|entry| !entry.declined) else { return };
+    entry.declined = true;
+    match entry.layer.clone() {
+        Some(layer) => decline_layer(entries, &layer, reason),
+        None => report::decline(weights.name(), reason),
+    }
+}
+
+fn decline_layer(entries: &mut HashMap<usize, Entry>, layer: &Arc<Layer>, reason: &str) {
+    layer.restore();
+    report::decline(&layer.name, reason);
+    entries_of(entries, layer).for_each(|entry| entry.declined = true);
+}
+
+fn entries_of<'a>(entries: &'a mut HashMap<usize, Entry>, layer: &Arc<Layer>) -> impl Iterator<Item = &'a mut Entry> {
+    entries.values_mut().filter(|entry| entry.layer.as_ref().is_some_and(|own| Arc::ptr_eq(own, layer)))
+}
+
+/// The instance that has a block's layer, and the layer's number in it. The first call loads all the layers that the
+/// context has `seen`.
+pub fn serving(
+    block: &Block,
+    seen: &[usize],
+    card: Option<&'static Card>,
+    threads: usize,
+) -> Option<(Arc<Instance>, usize)> {
+    let (mut entries, id) = (lock(&ENTRIES), block.down().id());
+    let waits = |entry: &&Entry| !entry.declined && entry.instance.is_none();
+    if entries.get(&id).filter(waits).is_some() {
+        let layers: Vec<_> = seen.iter().filter_map(|id| entries.get(id).filter(waits)?.layer.clone()).collect();
+        for (layer, outcome) in layers.iter().zip(Instance::load(&layers, card, threads)) {
+            match outcome {
+                Ok(place) => entries_of(&mut entries, layer).for_each(|entry| entry.instance = Some(place.clone())),
+                Err(reason) => decline_layer(&mut entries, layer, &reason),
+            }
+        }
+    }
+    entries.get(&id).filter(|entry| !entry.declined)?.instance.clone()
+}
+
+/// Makes weights readable for somebody who copies them.
+pub fn restore(weights: Node) {
+    if let Some(layer) = lock(&ENTRIES).get(&weights.id()).and_then(|entry| entry.layer.as_ref()) {
+        layer.restore();
+    }
+}
+
+/// A buffer is about to be freed. An instance ends with the last of its layers.
+pub fn forget(buffer: Buffer) {
+    let uses_it = |entry: &Entry| {
+        entry.buffer == buffer || entry.layer.as_ref().is_some_and(|layer| layer.buffers.contains(&buffer))
+    };
+    lock(&ENTRIES).retain(|_, entry| !uses_it(entry));
+}
+
+/// llama.cpp is about to place a model or a context, which may need the memory that the caches have taken.
+pub fn make_room_on_cards() {
+    for (instance, _) in lock(&ENTRIES).values().filter_map(|entry| entry.instance.as_ref()) {
+        instance.make_room();
+    }
+}

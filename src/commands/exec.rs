@@ -1,0 +1,131 @@
+//! Runs a command with the ggml plug-in.
+
+use std::env::var_os;
+use std::ffi::OsString;
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+use ftgen::embed::EngineReport;
+use ftgen_core::os::child;
+use ftgen_runtime::Options;
+use ftgen_runtime::cpu::tier::Tier;
+use serde_json::{Map, Value};
+
+use super::arguments::ExecutionArguments;
+
+const PLUG_IN: &str = "libftgen_ggml.so";
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// Write the steps served, the layers declined and each model's report as JSON when the command ends
+    #[arg(long, value_name = "FILE")]
+    report: Option<PathBuf>,
+    /// The command and its arguments, such as: llama-server -m model.gguf
+    #[arg(required = true, trailing_var_arg = true, value_name = "COMMAND")]
+    command: Vec<OsString>,
+    #[command(flatten)]
+    execution: ExecutionArguments,
+}
+
+pub fn run(arguments: Arguments) -> Result<()> {
+    let (plug_in, options) = (find_plug_in()?, options_text(&arguments.execution.options())?);
+    if let Some(path) = &arguments.report {
+        // A server may run for days before the report is due.
+        std::fs::File::options()
+            .create(true)
+            .append(true)
+            .open(path)
+            .with_context(|| format!("cannot write {}", path.display()))?;
+    }
+    let scratch = tempfile::Builder::new().prefix("ftgen-exec-").tempdir()?;
+    let mut command = Command::new(&arguments.command[0]);
+    command.args(&arguments.command[1..]).env("FTGEN_OPTIONS", options).env("FTGEN_REPORT", scratch.path());
+    command.env("LD_PRELOAD", preloads(&plug_in, scratch.path())?);
+    if var_os("GGML_BACKEND_PATH").is_none() {
+        command.env("GGML_BACKEND_PATH", &plug_in);
+    }
+    let status = match child::run(&mut command) {
+        Ok(status) => status,
+        Err(error) => {
+            eprintln!("error: cannot run {}: {error}", arguments.command[0].display());
+            drop(scratch);
+            // The codes that shells use.
+            std::process::exit(if error.kind() == ErrorKind::NotFound { 127 } else { 126 });
+        }
+    };
+
+    let report = gather(scratch.path());
+    drop(scratch);
+    if report.as_ref().is_none_or(|report| report.steps == 0) {
+        let cause = match &report {
+            None => "it never loaded the plug-in, which needs a llama.cpp that is built with shared libraries",
+            Some(report) if report.declined.is_empty() && report.notes.is_empty() => {
+                "it ran no expert layer from host memory; with a GPU, give llama.cpp --cpu-moe"
+            }
+            Some(_) => "the lines above say why",
+        };
+        eprintln!("ftgen: warning: the command ended without using ftgen: {cause}");
+    }
+    if let Some(path) = &arguments.report {
+        let text = serde_json::to_string_pretty(&report.unwrap_or_default())? + "\n";
+        if let Err(error) = std::fs::write(path, text) {
+            eprintln!("ftgen: warning: cannot write {}: {error}", path.display());
+        }
+    }
+    child::exit_like(status)
+}
+
+/// Beside the program, where cargo builds it, or in the `lib` of an installation.
+fn find_plug_in() -> Result<PathBuf> {
+    let program = std::env::current_exe()?;
+    let places = [program.with_file_name(PLUG_IN), program.with_file_name("../lib").join(PLUG_IN)];
+    let missing =
+        || format!("{} is missing; `cargo build --release` builds it beside the program", places[0].display());
+    places.iter().find_map(|place| place.canonicalize().ok()).with_context(missing)
+}
+
+/// The flags that were given, over any options that the environment has already.
+fn options_text(options: &Options) -> Result<String> {
+    options.isa.as_deref().map(Tier::from_user).transpose()?;
+    let inherited = std::env::var("FTGEN_OPTIONS").ok().filter(|text| !text.is_empty()).unwrap_or("{}".into());
+    serde_json::from_str::<Options>(&inherited).context("FTGEN_OPTIONS")?;
+    let mut members: Map<String, Value> = serde_json::from_str(&inherited).context("FTGEN_OPTIONS")?;
+    let (given, usual) = (serde_json::to_value(options)?, serde_json::to_value(Options::default())?);
+    let changed = given.as_object().into_iter().flatten().filter(|(name, value)| usual[*name] != **value);
+    members.extend(changed.map(|(name, value)| (name.clone(), value.clone())));
+    Ok(Value::Object(members).to_string())
+}
+
+/// The loader splits the list at spaces and colons, and has no way to quote them.
+fn preloads(plug_in: &Path, scratch: &Path) -> Result<OsString> {
+    let is_plain = |path: &Path| !path.to_string_lossy().contains([' ', ':', '$']);
+    let mut path = plug_in.to_owned();
+    if !is_plain(&path) {
+        path = scratch.join(PLUG_IN);
+        ensure!(is_plain(&path), "neither {} nor the temporary folder can be named in LD_PRELOAD", plug_in.display());
+        std::os::unix::fs::symlink(plug_in, &path)?;
+    }
+    // A sanitizer's runtime must stay first.
+    let earlier = var_os("LD_PRELOAD").filter(|list| !list.is_empty());
+    Ok(Vec::from_iter(earlier.into_iter().chain([path.into()])).join(":".as_ref()))
+}
+
+/// The sum of the processes' reports, if any has loaded the plug-in.
+fn gather(folder: &Path) -> Option<EngineReport> {
+    let files = folder
+        .read_dir()
+        .ok()?
+        .flatten()
+        .map(|entry| entry.path())
+        .filter(|path| path.extension().is_some_and(|end| end == "json"));
+    let reports = files.filter_map(|path| serde_json::from_slice::<EngineReport>(&std::fs::read(path).ok()?).ok());
+    reports.reduce(|mut sum, report| {
+        sum.steps += report.steps;
+        sum.declined.extend(report.declined);
+        sum.notes.extend(report.notes);
+        sum.instances.extend(report.instances);
+        sum
+    })
+}

@@ -1,0 +1,60 @@
+"""Every shape of graph that llama.cpp builds for experts. Its own test program writes a tiny model of each architecture."""
+
+import subprocess
+
+import gguf
+import numpy as np
+from conftest import error_of, prefix_of
+
+# Those with a layer that ggml keeps.
+DECLINED = {
+    *("flint", "laguna", "mellum", "mistral4"),  # the down product's input is rescaled
+    *("kimi-k3", "kimi-k31"),  # the activation has soft caps
+    "muse-spark",  # each expert's output is normalized
+    "inkling2",  # the tiny model's width is 48
+    "k2-horizon",  # its attention has experts too
+    "zaya1",  # its router lies among the products
+}
+# One for each activation, and for biases, merged matrices and weighted inputs.
+SERVED = {"qwen3moe", "gpt-oss", "deepseek4", "bailingmoe3", "grok", "smallthinker", "qwen35moe", "llama4"}
+COMMANDS = ["run 9 3", "run 1 5"]
+
+
+def make_experts_matter(model, sign):
+    """As written, they are too weak to change a logit. These gates also reach the clamps. False if it has none."""
+    reader, rng = gguf.GGUFReader(model, "r+"), np.random.default_rng(0)
+    for tensor in reader.tensors:
+        if tensor.name.endswith("_exps.weight") and tensor.data.ndim == 3:
+            gain = sign / 8 if "down" in tensor.name else 6
+            tensor.data[:] = rng.standard_normal(tensor.data.shape) * gain / np.sqrt(tensor.data.shape[-1])
+        elif tensor.name.endswith(("norm.weight", ".scale", "_exps.bias")):
+            tensor.data[:] = 1 + rng.standard_normal(tensor.data.shape) / 4
+    if field := reader.get_field("llama4.expert_used_count"):
+        field.parts[-1][0] = 1  # as in every released model
+    return any("_exps." in tensor.name for tensor in reader.tensors)
+
+
+def distance(left, right):
+    return max(error_of(*pair) for pair in zip(left.logits, right.logits, strict=True))
+
+
+def test_every_architecture_matches_stock_or_says_why_not(llama, tmp_path):
+    writer = prefix_of("source") / "lib/test-llama-archs"
+    subprocess.run([writer, "--seed", "1", "--out", tmp_path], check=True, capture_output=True)
+    proven, declined = set(), set()
+    for number, model in enumerate(sorted(tmp_path.glob("*-moe.gguf"))):
+        name = model.name.removesuffix("-moe.gguf")
+        if not make_experts_matter(model, -1):
+            continue
+        negated = llama("source", model, COMMANDS, None)
+        make_experts_matter(model, 1)
+        stock, ours = (llama("source", model, COMMANDS, ftgen, mmap=number % 2) for ftgen in (None, ()))
+        print(name, distance(ours, stock), distance(negated, stock), ours.report["steps"])
+        # The weights are floats, so the two differ only by ggml's tables and the order of their sums.
+        assert distance(ours, stock) <= distance(negated, stock) / 200, name
+        if ours.report["declined"]:
+            declined.add(name)
+        elif ours.report["steps"] and distance(negated, stock) > 0.01:
+            proven.add(name)
+    assert declined == DECLINED
+    assert proven >= SERVED and len(proven) >= 45

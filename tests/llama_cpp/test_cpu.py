@@ -1,0 +1,98 @@
+"""The plug-in on the CPU, against the same llama.cpp without it."""
+
+import shutil
+from dataclasses import replace
+
+import gguf
+import numpy as np
+import pytest
+from conftest import FTGEN, RUNS, SHAPES, TINY, assert_like_stock, assert_served, error_of, models
+
+# ggml 1.0 with loaded backends, the same without OpenMP, and 0.12 and 0.9 with linked ones.
+BUILDS = ["source", "source-without-openmp", "9222", "7880"]
+# Every graph has a block for each layer.
+STEPS = TINY.layers * (4 + 24 + 8)
+
+
+@pytest.mark.parametrize("mmap", [1, 0])
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("build", BUILDS)
+def test_logits_match_stock(llama, tiny, build, shape, mmap):
+    if (build, shape) == ("7880", "scaled"):
+        pytest.skip("this llama.cpp has no scales for experts")
+    settings = dict(mmap=mmap, warm_up=1, ubatch=64, threads=1, batch_threads=2)
+    ours = llama(build, tiny[shape], **settings)
+    assert_served(ours, STEPS)
+    assert_like_stock(ours, llama(build, tiny[shape], ftgen=None, **settings))
+    assert ours.errors.count("ftgen: ") == 1 and "ftgen: serves the experts of 3 layers" in ours.errors
+
+
+def test_an_unknown_ggml_is_declined_and_carries_on(llama, tiny):
+    ours = llama("6191", tiny["plain"])
+    assert_like_stock(ours, llama("6191", tiny["plain"], ftgen=None), 0)
+    assert "ftgen: stays out" in ours.errors and "without using ftgen" in ours.errors
+
+
+def test_the_plain_variable_suffices_where_backends_are_loaded(llama, tiny):
+    plug_in = {"GGML_BACKEND_PATH": str(FTGEN.with_name("libftgen_ggml.so"))}
+    ours = llama("source", tiny["plain"], ftgen=None, variables=plug_in)
+    assert "ftgen: serves" in ours.errors
+    assert_like_stock(ours, llama("source", tiny["plain"]), 0)
+
+
+@pytest.mark.parametrize("mmap", [1, 0])
+@pytest.mark.parametrize("build", BUILDS)
+def test_a_lora_that_comes_late_runs_on_ggml(llama, tiny, build, mmap):
+    commands = ["run 1 24", f"lora {tiny['lora']}", *RUNS]
+    ours, stock = (llama(build, tiny["plain"], commands, ftgen, mmap=mmap) for ftgen in ((), None))
+    assert error_of(stock.logits[2], stock.logits[0]) > 0.1, "the adapter matters"
+    assert_like_stock(ours, stock)
+    assert [layer["layer"] for layer in ours.report["declined"]] == [0]
+    assert ours.errors.count("leaves experts to ggml") == 1 and ours.report["steps"] == 3 * 24 + STEPS * 2 // 3
+
+
+@pytest.mark.parametrize("mmap", [1, 0])
+@pytest.mark.parametrize("build", BUILDS)
+def test_a_callback_gets_ggmls_own_results(llama, tiny, build, mmap):
+    ours = llama(build, tiny["biased"], callback=1, mmap=mmap)
+    assert_like_stock(ours, llama(build, tiny["biased"], ftgen=None, callback=1, mmap=mmap))
+    assert ours.report["steps"] == 0 and len(ours.report["declined"]) == TINY.layers
+    assert "callback" in ours.errors
+
+
+@pytest.mark.parametrize("mmap", [1, 0])
+def test_a_layer_that_cannot_be_packed_keeps_its_weights(llama, tiny, tmp_path, mmap):
+    damaged = shutil.copy(tiny["biased"], tmp_path / "damaged.gguf")
+    tensors = {tensor.name: tensor.data for tensor in gguf.GGUFReader(damaged, "r+").tensors}
+    # A scale that is no number, which ftgen refuses, in an expert that is never routed to.
+    tensors["blk.1.ffn_up_exps.weight"][9, 0, 0] = 255
+    tensors["blk.1.ffn_gate_inp.bias"][9] = -1e4
+    ours = llama("source", damaged, mmap=mmap)
+    assert_like_stock(ours, llama("source", damaged, ftgen=None, mmap=mmap))
+    assert [layer["layer"] for layer in ours.report["declined"]] == [1] and ours.report["steps"] == STEPS * 2 // 3
+
+
+@pytest.mark.parametrize("mmap", [1, 0])
+@pytest.mark.parametrize("build", BUILDS)
+def test_contexts_share_a_model_that_can_be_loaded_again(llama, tiny, build, mmap):
+    commands = ["run 1 24", "context", "run 1 24", "reload", "context", "run 1 24"]
+    ours = llama(build, tiny["plain"], commands, mmap=mmap, threads=1)
+    alone, *pairs = (logits.ravel() for logits in ours.logits)
+    assert all(np.array_equal(pair, np.tile(alone, 2)) for pair in pairs)
+    assert_served(ours, 5 * 24 * TINY.layers)
+    assert len(ours.report["instances"]) == 2
+
+
+@pytest.fixture(scope="module")
+def large(tmp_path_factory):
+    return models.write(
+        tmp_path_factory.mktemp("large") / "model.gguf", replace(models.QWEN3_30B, layers=6, vocabulary=512)
+    )
+
+
+@pytest.mark.parametrize("mmap", [1, 0])
+def test_the_peak_stays_within_a_tenth_of_stocks(llama, large, mmap):
+    # This build does not repack, which would double a mapped file, so it is stock llama.cpp at its leanest.
+    ours, stock = (llama("9222", large, ["run 8 2", "peak"], ftgen, mmap=mmap) for ftgen in ((), None))
+    assert_served(ours)
+    assert ours.answers[1] <= 1.1 * stock.answers[1]

@@ -1,0 +1,88 @@
+"""The plug-in beside ggml-cuda, against the same llama.cpp without it. `docs/testing.md` says how to run these."""
+
+import numpy as np
+import pytest
+from conftest import RUNS, SHAPES, TINY, assert_like_stock, assert_served, error_of
+
+STEPS = TINY.layers * (4 + 24 + 8)
+FEW_SLOTS = ["--slots", "12"]
+
+
+def both(llama, model, commands=RUNS, ftgen=(), **settings):
+    settings = {"cpu_moe": 1, "threads": 4} | settings
+    ours, stock = (llama("cuda", model, commands, options, **settings) for options in (ftgen, None))
+    assert_like_stock(ours, stock)
+    return ours, stock
+
+
+def cache_of(outcome):
+    return outcome.report["instances"][-1]["gpu"]
+
+
+@pytest.mark.parametrize("mmap", [1, 0])
+@pytest.mark.parametrize("shape", SHAPES)
+def test_logits_match_stock(llama, tiny, shape, mmap):
+    ours, _ = both(llama, tiny[shape], ftgen=FEW_SLOTS, mmap=mmap, warm_up=1)
+    assert_served(ours, STEPS)
+    assert cache_of(ours)["total"]["missing"] > 0
+
+
+@pytest.mark.parametrize("backend", ["cpu", "gpu", "offload"])
+def test_the_other_backends(llama, tiny, backend):
+    ours, _ = both(llama, tiny["plain"], ftgen=["--backend", backend, *FEW_SLOTS])
+    assert_served(ours, STEPS)
+    assert ours.report["instances"][0]["backend"] == backend
+
+
+def test_the_cache_takes_the_free_memory_after_the_warm_up_and_yields_it_to_a_new_context(llama, tiny):
+    slots = [
+        sum(cache_of(both(llama, tiny["plain"], commands, warm_up=1)[0])["slots"])
+        for commands in (["run 1 5"], RUNS, [*RUNS, "context"])
+    ]
+    assert slots == [0, TINY.layers * TINY.experts, 0]
+
+
+@pytest.mark.parametrize("gpu_layers", [0, 2])
+def test_layers_whose_attention_is_on_the_host_stay_there(llama, tiny, gpu_layers):
+    ours, _ = both(llama, tiny["plain"], gpu_layers=gpu_layers)
+    assert_served(ours, STEPS)
+    assert len(ours.report["instances"]) == 1 + bool(gpu_layers)
+
+
+def test_a_model_that_is_all_on_the_gpu_is_left_alone(llama, tiny):
+    ours, stock = both(llama, tiny["plain"], cpu_moe=0)
+    assert_like_stock(ours, stock, 0)
+    assert "--cpu-moe" in ours.errors
+
+
+@pytest.mark.parametrize("mmap", [1, 0])
+def test_a_lora_a_callback_and_llama_cpps_own_cache(llama, tiny, mmap):
+    ours, stock = both(llama, tiny["plain"], ["run 1 24", f"lora {tiny['lora']}", *RUNS], mmap=mmap)
+    assert error_of(stock.logits[2], stock.logits[0]) > 0.1, "the adapter matters"
+    assert [layer["layer"] for layer in ours.report["declined"]] == [0]
+    assert len(both(llama, tiny["biased"], callback=1, mmap=mmap)[0].report["declined"]) == TINY.layers
+    both(llama, tiny["plain"], cache_mib=3, mmap=mmap)
+
+
+def test_contexts_share_a_model_that_can_be_loaded_again(llama, tiny):
+    commands = ["run 1 24", "context", "run 1 24", "reload", "context", "run 1 24"]
+    ours = llama("cuda", tiny["plain"], commands, FEW_SLOTS, cpu_moe=1)
+    alone, *pairs = (logits.ravel() for logits in ours.logits)
+    assert all(np.array_equal(pair, np.tile(alone, 2)) for pair in pairs)
+    assert_served(ours)
+
+
+def test_a_soak_of_20000_tokens_has_the_same_bits_whatever_the_cache_holds(llama, tiny):
+    ours = llama("cuda", tiny["plain"], ["run 1 500"] * 40, FEW_SLOTS, cpu_moe=1, threads=4)
+    assert_served(ours, 20_000 * TINY.layers)
+    assert all(np.array_equal(logits, ours.logits[0]) for logits in ours.logits)
+    assert error_of(ours.logits[0], llama("cuda", tiny["plain"], ["run 1 500"], None, cpu_moe=1).logits[0]) < 2.5e-2
+    total = cache_of(ours)["total"]
+    assert 0 < total["fetched"] < total["missing"] < total["active"]
+
+
+def test_memcheck_is_clean(llama, tiny, tmp_path):
+    # ggml-cuda and the runtime's trials both make calls that are meant to fail.
+    sanitizer = ["compute-sanitizer", "--report-api-errors=no", "--error-exitcode=1", f"--log-file={tmp_path}/log"]
+    assert_served(llama("cuda", tiny["biased"], ["run 100 1", "run 1 4", "run 3 2"], FEW_SLOTS, sanitizer, cpu_moe=1))
+    assert "ERROR SUMMARY: 0 errors" in (tmp_path / "log").read_text()
