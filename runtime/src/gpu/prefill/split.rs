@@ -1,5 +1,6 @@
 //! Which of a prefill's missing experts the CPU computes, rather than waiting for them to cross the link.
 
+use std::borrow::Cow;
 use std::time::Duration;
 
 use crate::step::floats;
@@ -74,8 +75,10 @@ impl CpuShare {
         let mut chosen = vec![false; first_id + last + 1];
         experts.iter().for_each(|expert| chosen[first_id + expert] = true);
         let is_chosen = |id: &i32| chosen.get(*id as usize) == Some(&true);
+        // Where most have such a route all take part, since `x` then needs no gathering.
+        let all = 2 * ids.chunks(top_k).filter(|ids| ids.iter().any(is_chosen)).count() > ids.len() / top_k;
         for (ids, weights) in ids.chunks(top_k).zip(weights.chunks(top_k)) {
-            let takes_part = ids.iter().any(is_chosen);
+            let takes_part = all || ids.iter().any(is_chosen);
             share.rows.push(if takes_part { tokens } else { -1 });
             if takes_part {
                 tokens += 1;
@@ -91,9 +94,12 @@ impl CpuShare {
     }
 
     /// These tokens' rows of the whole batch's `x`.
-    pub fn gather(&self, x: &[u8], dtype: Dtype) -> Vec<f32> {
+    pub fn gather<'a>(&self, x: &'a [u8], dtype: Dtype) -> Cow<'a, [f32]> {
+        if self.tokens() == self.rows.len() {
+            return floats(x, dtype);
+        }
         let rows = x.chunks(x.len() / self.rows.len()).zip(&self.rows).filter(|(_, row)| **row >= 0);
-        rows.map(|(bytes, _)| floats(bytes, dtype)).collect::<Vec<_>>().concat()
+        rows.map(|(bytes, _)| floats(bytes, dtype)).collect::<Vec<_>>().concat().into()
     }
 
     pub fn step<'a>(&'a self, x: &'a [f32]) -> HostStep<'a> {
