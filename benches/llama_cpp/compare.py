@@ -77,7 +77,7 @@ def summarize(case: str, arms: list[Arm]) -> list[dict[str, object]]:
         own = rates.pop("ftgen")
         best = max(rates, key=lambda label: rates[label])
         print(f"| {case} | {name} | {rates[best]:,.0f} ({best}) | {own:,.0f} | {own / rates[best]:.2f}x |", flush=True)
-        rows.append({"case": case, "workload": name, "ftgen": own, "stock": rates})
+        rows.append({"case": case, "workload": name, "rates": {arm.label: arm.rates[name] for arm in arms}})
     return rows
 
 

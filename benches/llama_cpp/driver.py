@@ -9,7 +9,7 @@ from typing import IO
 
 
 def build(prefix: Path) -> Path:
-    """`prefix` has llama.cpp's `include` and `lib`. The program goes beside the libraries, where ggml seeks backends."""
+    """`prefix` has llama.cpp's `include` and `lib`. The program goes into `lib`, where ggml then seeks backends."""
     source, program = Path(__file__).with_suffix(".cpp"), prefix / "lib/ftgen-driver"
     if program.exists() and program.stat().st_mtime > source.stat().st_mtime:
         return program

@@ -33,7 +33,7 @@ class Geometry:
 # Each of its layers has experts, attention or a state space.
 UNGATED = "nemotron_h_moe"
 Q4_K_M = Kind.Q4_K, Kind.Q4_K, Kind.Q6_K
-# A quarter and a half of the layers, with that share of the vocabulary, so that the parts of a token keep their weights.
+# A quarter and a half of the layers, with that share of the vocabulary, so that a token keeps its proportions.
 QWEN3_30B = Geometry("qwen3moe", 12, 2048, 768, 128, 8, 32, 4, 128, 37984, Kind.Q4_K, Q4_K_M)
 GPT_OSS_20B = Geometry("gpt-oss", 12, 2880, 2880, 32, 4, 64, 8, 64, 100544, Kind.Q8_0, (Kind.MXFP4,) * 3)
 

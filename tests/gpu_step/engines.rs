@@ -127,3 +127,21 @@ on_cards! {
         }
     }
 }
+
+on_cards! {
+    [cuda_emulated = "sm_90"]
+    fn experts_that_are_sent_ahead_do_not_change_a_prompt(card: &Card) {
+        let mut options = Options::default();
+        (options.backend, options.slots) = (Backend::Offload, Some(3));
+        let (layers, sample) = (model(&vec![small_layer(); 3]), Sample::new(&small_layer(), 70, 1));
+        let outputs = |order: &[usize]| {
+            let (mut experts, mut outputs) = (card.load(&layers, &options), vec![vec![f32::NAN; sample.x.len()]; 3]);
+            order.iter().for_each(|&layer| experts.forward(layer, &sample.step(), &mut outputs[layer]).unwrap());
+            outputs.concat()
+        };
+        // Backwards, no layer follows the one that would have sent its experts.
+        let expected = outputs(&[2, 1, 0]);
+        assert_same_bits(&outputs(&[0, 1, 2]), &expected, "in order");
+        assert_same_bits(&outputs(&[0, 0, 1, 0, 2, 1, 2]), &expected, "to and fro");
+    }
+}

@@ -1,4 +1,4 @@
-"""Every shape of graph that llama.cpp builds for experts. Its own test program writes a tiny model of each architecture."""
+"""Every shape of graph that llama.cpp builds, on the tiny models that its own test program writes."""
 
 import subprocess
 

@@ -86,3 +86,10 @@ def test_memcheck_is_clean(llama, tiny, tmp_path):
     sanitizer = ["compute-sanitizer", "--report-api-errors=no", "--error-exitcode=1", f"--log-file={tmp_path}/log"]
     assert_served(llama("cuda", tiny["biased"], ["run 100 1", "run 1 4", "run 3 2"], FEW_SLOTS, sanitizer, cpu_moe=1))
     assert "ERROR SUMMARY: 0 errors" in (tmp_path / "log").read_text()
+
+
+def test_without_the_cache_a_long_batch_goes_to_ggmls_gpu_code_where_that_is_faster(llama, tiny):
+    # This is the way of every GPU backend but CUDA. One thread is far slower than sending these few weights.
+    ours, _ = both(llama, tiny["plain"], ["run 130 3", "run 300 3"], ["--backend", "cpu"], threads=1)
+    # The last layer sees one token of each batch.
+    assert (ours.report["steps"], ours.report["declined"]) == (3 * TINY.layers + 3, [])

@@ -27,7 +27,7 @@ use super::driver::{Buffer, Device, Stream};
 use super::handshake::proof::{self, Proved};
 use super::host::{Host, no_cpu};
 use super::pinning;
-use super::prefill::CpuLayer;
+use super::prefill::{CpuLayer, NextLayer};
 use super::step::StepKernels;
 use crate::bundle::Problem;
 use crate::cpu::placement::Placement;
@@ -239,6 +239,13 @@ impl GpuExecutor {
                     cached.check()?;
                     let mut on_cpu = |step: &HostStep, y: &mut [f32]| self.host.compute(layer, step, Output::Tokens(y));
                     let cpu = cached.policy.sharing.is_some().then_some(&mut on_cpu as CpuLayer);
+                    let next = |records: &Arc<Records>| {
+                        cached
+                            .slots
+                            .resident(layer + 1)
+                            .map(|resident| NextLayer { records: records.clone(), resident })
+                    };
+                    prompts.expect(self.host.layers.get(layer + 1).map(next).transpose()?);
                     prompts.stream(stream, kind, records, &cached.slots.resident(layer)?, step, cpu)?;
                 }
                 (Weights::Cached(cached), _) => return cached.submit(stream, layer, step, &self.decode[kind]),

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use crate::bundle::Problem;
 use crate::gpu::driver::{Buffer, Device, DevicePtr, Stream};
-use crate::gpu::prefill::{CpuLayer, MOST_WORKSPACE_BYTES, PrefillKernels, StreamedLayer, Streamer};
+use crate::gpu::prefill::{CpuLayer, MOST_WORKSPACE_BYTES, NextLayer, PrefillKernels, StreamedLayer, Streamer};
 use crate::step::ExpertWork;
 use crate::store::Records;
 use crate::{Backend, Bundle, DeviceStep, Error, Options, Result};
@@ -72,6 +72,10 @@ impl Prompts {
     pub unsafe fn run_resident(&self, stream: &Stream, kind: usize, work: &ExpertWork) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe { self.kinds[kind].enqueue(stream, work, (&self.workspace).into()) }
+    }
+
+    pub fn expect(&mut self, next: Option<NextLayer>) {
+        self.streamer.as_mut().expect("a cached backend has one").expect(next);
     }
 
     /// Runs a layer whose records are on the host, apart from the `resident` ones.

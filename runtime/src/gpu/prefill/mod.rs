@@ -1,8 +1,10 @@
 //! Launches the grouped products that serve long batches. `docs/prefill.md` describes them.
 
+mod ahead;
 mod split;
 mod stream;
 
+pub use ahead::NextLayer;
 pub use ftgen_core::abi::prefill::*;
 pub use stream::{CpuLayer, Streamed, StreamedLayer, Streamer};
 

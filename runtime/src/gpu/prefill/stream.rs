@@ -7,6 +7,7 @@
 use std::ops::Range;
 use std::time::Instant;
 
+use super::ahead::{Lookahead, NextLayer};
 use super::split::{CpuShare, Rates};
 use super::{PrefillKernels, Wave, Workspace};
 use crate::gpu::driver::{Buffer, Device, DevicePtr, Event, Stream, Transfer};
@@ -58,7 +59,8 @@ pub struct Streamer {
     device: Device,
     copies: Stream,
     halves: [Half; 2],
-    /// Timed marks around a span's copies.
+    ahead: Lookahead,
+    /// Timed marks from a span's start to the end of its copies, which queue behind any that were sent ahead.
     link_marks: [Event; 2],
     /// The end of the last span, after which the pinned buffers are free.
     finished: Event,
@@ -83,6 +85,7 @@ impl Streamer {
             device: device.clone(),
             copies: device.stream()?,
             halves: [half()?, half()?],
+            ahead: Lookahead::new(device, staging_bytes / 4)?,
             link_marks: [device.timed_event()?, device.timed_event()?],
             finished: device.event()?,
             routes: Growing::default(),
@@ -91,6 +94,11 @@ impl Streamer {
             tables: Growing::default(),
             rates: Rates::default(),
         })
+    }
+
+    /// Names the layer after the one that is about to run, so that its first misses can follow that one's.
+    pub fn expect(&mut self, next: Option<NextLayer>) {
+        self.ahead.next = next;
     }
 
     /// Runs the layer. It waits for the stream to deliver the routes, so it cannot be captured, and returns once the
@@ -119,7 +127,8 @@ impl Streamer {
         }
         // A span's sums stay in the workspace from wave to wave. They may take half of it.
         let span_tokens = (workspace.bytes / 2 / (4 * hidden + 4)).max(1);
-        let mut streamed = Streamed::default();
+        let (mut streamed, resident) = (Streamed::default(), self.ahead.addresses(layer.records, layer.resident));
+        let layer = StreamedLayer { resident: &resident, ..layer };
         for first in (0..step.tokens).step_by(span_tokens) {
             let span = step.chunk(first..step.tokens.min(first + span_tokens), hidden);
             let cpu = cpu.as_mut().map(|cpu| &mut **cpu as CpuLayer);
@@ -149,6 +158,7 @@ impl Streamer {
         let owned = |&id: &i32| Some(id as usize).filter(|id| records.owned.contains(id));
         ids.iter().filter_map(owned).for_each(|id| rows[id - records.owned.start] += 1);
 
+        let routes_widely = 4 * rows.iter().filter(|&&rows| rows > 0).count() >= 3 * rows.len();
         if let Some(bytes) = self.rates.timed_bytes.take() {
             self.rates.saw_link(bytes, self.link_marks[1].since(&self.link_marks[0])?);
         }
@@ -176,6 +186,9 @@ impl Streamer {
             }
             let ends_in_y = for_cpu.is_empty() && !waves.is_empty();
             self.enqueue_waves(stream, &span, &waves, ends_in_y)?;
+            if routes_widely {
+                self.ahead.send(&self.copies, records)?;
+            }
             self.rates.timed_bytes = (fetched > 0).then_some(fetched * records.layout.bytes);
             if ends_in_y {
                 return Ok(());
@@ -248,7 +261,7 @@ impl Streamer {
     unsafe fn enqueue_waves(&self, stream: &Stream, span: &Span, waves: &[&[usize]], ends_in_y: bool) -> Result<()> {
         let StreamedLayer { records, resident, .. } = span.layer;
         let sums = DeviceArray { address: span.sums, dtype: Dtype::F32 };
-        self.copies.record(&self.link_marks[0])?;
+        stream.record(&self.link_marks[0])?;
         for (number, (&wave, half)) in waves.iter().zip(self.halves.iter().cycle()).enumerate() {
             let last = number + 1 == waves.len();
             self.copies.wait(&half.consumed)?;
