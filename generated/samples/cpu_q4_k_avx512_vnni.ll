@@ -183,7 +183,7 @@ define internal ptr @input(ptr %inputs, i64 %i, i64 %index, i64 %step) alwaysinl
 }
 
 
-; q4_k times int8 activations, with the arithmetic of docs/architecture.md.
+; q4_k times int8 activations, with the arithmetic of docs/arithmetic.md.
 
 ; Adds a decoded granule times 1 of the inputs, from the `i`-th, to their sums.
 define internal void @gate.q4_k.inputs1(%words %quad0, %words %quad1, %words %quad2, %words %quad3, %words %quad4, %words %quad5, %words %quad6, %words %quad7, %floats %scale0, %floats %min0, i64 %column, i64 %i, ptr %inputs, ptr %sums, ptr %offsets) alwaysinline {

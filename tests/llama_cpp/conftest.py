@@ -34,6 +34,10 @@ SHAPES = {
 RUNS = ["run 100 4", "run 1 24", "run 3 8"]
 
 
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the tests that take minutes")
+
+
 def prefix_of(build):
     if not (BUILDS / build).exists():
         pytest.skip(f"llama.cpp {build} is not installed")

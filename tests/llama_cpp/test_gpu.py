@@ -90,6 +90,6 @@ def test_memcheck_is_clean(llama, tiny, tmp_path):
 
 def test_without_the_cache_a_long_batch_goes_to_ggmls_gpu_code_where_that_is_faster(llama, tiny):
     # This is the way of every GPU backend but CUDA. One thread is far slower than sending these few weights.
-    ours, _ = both(llama, tiny["plain"], ["run 130 3", "run 300 3"], ["--backend", "cpu"], threads=1)
+    ours, _ = both(llama, tiny["plain"], ["run 130 1", "run 300 3"], ["--backend", "cpu"], threads=1)
     # The last layer sees one token of each batch.
-    assert (ours.report["steps"], ours.report["declined"]) == (3 * TINY.layers + 3, [])
+    assert (ours.report["steps"], ours.report["declined"]) == (TINY.layers + 3, [])

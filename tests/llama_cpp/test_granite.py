@@ -38,6 +38,7 @@ def granite(tmp_path_factory):
     return model
 
 
+@pytest.mark.skipif("not config.getoption('slow')", reason="takes minutes; give --slow")
 def test_perplexity_is_within_half_a_percent_of_stocks(granite, tmp_path):
     # Routes that tip one way or the other move the figure by about 1% over 500 tokens, so it takes many more.
     source = prefix_of("source")
