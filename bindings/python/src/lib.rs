@@ -71,9 +71,11 @@ impl Handover {
         address: usize,
         bytes: usize,
     ) -> PyResult<()> {
-        // SAFETY: the Python class holds a contiguous host array of so many bytes for the whole call.
-        let data =
-            if bytes == 0 { &[][..] } else { unsafe { std::slice::from_raw_parts(address as *const u8, bytes) } };
+        let data = match bytes {
+            0 => &[][..],
+            // SAFETY: the Python class holds a contiguous host array of so many bytes for the whole call.
+            _ => unsafe { std::slice::from_raw_parts(address as *const u8, bytes) },
+        };
         let inner = self.inner.as_mut().ok_or_else(finished)?;
         py.detach(|| inner.push(name, kind, &shape, data)).map_err(raise)
     }
