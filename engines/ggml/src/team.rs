@@ -1,13 +1,13 @@
 //! ggml's threads, which spin after each of its splits on the very cores that a pool of ours would need.
 
-use std::ffi::{c_int, c_void};
+use std::ffi::{c_char, c_int, c_void};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicPtr, Ordering};
 
 use ftgen::{OpenMp, Team};
 use ftgen_core::os::process::file_of;
 
-use crate::ggml::{Backend, Context, ContextParameters, DeviceKind, Graph, Node, api};
+use crate::ggml::{Backend, Context, ContextParameters, Device, DeviceKind, Graph, Node, Registry, api, text};
 
 type Job<'a> = &'a (dyn Fn() + Sync);
 
@@ -15,11 +15,24 @@ type Job<'a> = &'a (dyn Fn() + Sync);
 pub fn openmp() -> Option<&'static OpenMp> {
     static FOUND: OnceLock<Option<OpenMp>> = OnceLock::new();
     let find = || {
+        let cpu = (api().backend_dev_by_type)(DeviceKind::Cpu).filter(|&cpu| has_feature(cpu, "OPENMP"))?;
         // SAFETY: a device begins with one of its library's functions.
-        let function = unsafe { (api().backend_dev_by_type)(DeviceKind::Cpu)?.0.read() };
-        OpenMp::of_library(file_of(function)?)
+        OpenMp::of_library(file_of(unsafe { cpu.0.read() })?)
     };
     FOUND.get_or_init(find).as_ref()
+}
+
+/// A runtime among the backend's libraries proves nothing: BLAS brings one too, and its team would fight ggml's pool.
+fn has_feature(device: Device, name: &str) -> bool {
+    type Features = extern "C" fn(Registry) -> *const [*const c_char; 2];
+    let registry = (api().backend_dev_backend_reg)(device);
+    // SAFETY: this is the function's signature. It returns (name, value) pairs, up to one with no name.
+    unsafe {
+        let address = (api().backend_reg_get_proc_address)(registry, c"ggml_backend_get_features".as_ptr());
+        let Some(features) = std::mem::transmute::<usize, Option<Features>>(address) else { return false };
+        let pairs = features(registry);
+        (0..).map(|index| pairs.add(index).read()[0]).take_while(|own| !own.is_null()).any(|own| text(own) == name)
+    }
 }
 
 /// ggml's own pool of threads. A graph of one custom node reaches it, through the CPU backend of llama.cpp's context.
