@@ -15,7 +15,7 @@ use crate::{Bundle, Experts, Model, Options, Precision, Progress, Result};
 pub struct Targets {
     /// CPU tiers by name, or `all` or `none`. By default, every tier that this processor has.
     pub cpu: Option<Vec<String>>,
-    /// GPU architectures such as `sm_86` or `gfx1100`, or `none`. By default, this machine's GPU if it has one. Unless
+    /// GPUs such as `sm_86`, `8.9`, `RTX 4090` or `gfx1100`, or `none`. By default, this machine's GPU if it has one. Unless
     /// it is `none`, the bundle also gets CUDA and HIP source, which is compiled at load for any other card.
     pub gpu: Option<Vec<String>>,
     /// By default, both.
@@ -116,7 +116,7 @@ impl Targets {
         }
         let mut names: Vec<_> = match &self.gpu {
             None => device.iter().map(|device| device.info().target.name.clone()).collect(),
-            Some(names) => names.iter().map(|name| Ok(Target::parse(name)?.name)).collect::<Result<_>>()?,
+            Some(names) => names.iter().map(|name| Ok(Target::from_user(name)?.name)).collect::<Result<_>>()?,
         };
         names.extend([Vendor::Cuda, Vendor::Hip].map(|vendor| vendor.generic().to_owned()));
         Ok(names)

@@ -14,9 +14,11 @@ mod names;
 pub mod object;
 pub mod os;
 mod precision;
+mod size;
 pub mod target;
 pub mod tier;
 
 pub use bundle::Bundle;
 pub use error::{Error, Result};
 pub use precision::Precision;
+pub use size::Size;

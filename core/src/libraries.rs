@@ -1,11 +1,11 @@
-//! Finds the vendors' libraries.
+//! Finds the vendors' libraries, and those that are installed with ftgen.
 
 use std::env::{split_paths, var_os};
 use std::path::{Path, PathBuf};
 
 use libloading::Library;
 
-use crate::os::process::mapped_files;
+use crate::os::process::{mapped_files, own_file};
 use crate::target::Vendor;
 
 pub struct Wanted {
@@ -17,9 +17,19 @@ pub struct Wanted {
     pub remedy: &'static str,
 }
 
-/// Looks in this process (an engine's streams belong to its own copy), on the loader's path, in the vendor's folders
-/// and in pip's wheels.
+/// A file that came with ftgen: beside this code, where cargo builds it, or in the `lib` of a wheel or an archive.
+pub fn installed(name: &str) -> Option<PathBuf> {
+    let own = own_file()?;
+    [".", "lib", "../lib"].iter().find_map(|folder| own.with_file_name(folder).join(name).canonicalize().ok())
+}
+
 pub fn find(wanted: &Wanted) -> Result<PathBuf, String> {
+    find_best(wanted, |_| true)
+}
+
+/// Looks in this process (an engine's streams belong to its own copy), on the loader's path, in the vendor's folders
+/// and in pip's wheels. Takes the first that `fits`, or else the first.
+pub fn find_best(wanted: &Wanted, fits: impl Fn(&Library) -> bool) -> Result<PathBuf, String> {
     let Wanted { variable, stem, remedy, .. } = wanted;
     if let Some(path) = var_os(variable).filter(|path| !path.is_empty()).map(PathBuf::from) {
         return open(&path).map(|_| path).map_err(|reason| format!("{variable}: {reason}"));
@@ -36,8 +46,15 @@ pub fn find(wanted: &Wanted) -> Result<PathBuf, String> {
     let roots = roots.into_iter().chain(["CONDA_PREFIX"]).filter_map(var_os).map(PathBuf::from);
     let roots = roots.chain([installed.into()]).chain(site_packages().flat_map(|site| wheels.map(|at| site.join(at))));
     let in_roots = roots.flat_map(|root| ["lib64", "lib"].map(|lib| root.join(lib))).flat_map(|lib| files(&lib, &name));
-    let found = loaded.chain(on_path).chain(in_roots).find(|path| open(path).is_ok());
-    found.ok_or_else(|| format!("{name} was not found; {remedy}, or set {variable} to the file"))
+    let mut first = None;
+    for path in loaded.chain(on_path).chain(in_roots) {
+        match open(&path) {
+            Ok(library) if fits(library) => return Ok(path),
+            Ok(_) => first = first.or(Some(path)),
+            Err(_) => {}
+        }
+    }
+    first.ok_or_else(|| format!("{name} was not found; {remedy}, or set {variable} to the file"))
 }
 
 /// Opens a library for the life of the process.

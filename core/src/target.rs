@@ -81,7 +81,50 @@ const ROWS: &[Row] = &[
     row(120,  99, None,      MatrixUnit::Warp,      true,  ""),  // RTX 50, and whatever comes later
 ];
 
+/// Beginnings of card names, in lower case and without their maker's words. Workstation cards of other generations
+/// share some of these numbers, and run from the generic source.
+#[rustfmt::skip]
+const CARDS: &[(&[&str], &str)] = &[
+    (&["t4", "rtx20", "gtx16", "titanrtx"], "sm_75"),
+    (&["a100", "a800", "a30"], "sm_80"),
+    (&["rtx2000ada", "rtx4000ada", "rtx4500ada", "rtx5000ada", "rtx6000ada", "rtx40", "l4", "l20"], "sm_89"),
+    (&["rtx30", "rtxa", "a10", "a40", "a6000"], "sm_86"),
+    (&["orin"], "sm_87"),
+    (&["h100", "h200", "h800", "h20", "gh200"], "sm_90"),
+    (&["b100", "b200", "gb200"], "sm_100"),
+    (&["b300", "gb300"], "sm_103"),
+    (&["thor"], "sm_110"),
+    (&["rtx50", "rtxpro"], "sm_120"),
+    (&["gb10", "dgxspark"], "sm_121"),
+    (&["mi210", "mi250"], "gfx90a"),
+    (&["mi300", "mi325"], "gfx942"),
+    (&["mi350", "mi355"], "gfx950"),
+    (&["rx7900", "w7900"], "gfx1100"),
+    (&["rx7800", "rx7700"], "gfx1101"),
+    (&["strixhalo", "8060s"], "gfx1151"),
+    (&["rx9060"], "gfx1200"),
+    (&["rx9070", "r9700"], "gfx1201"),
+];
+
 impl Target {
+    /// Like [`Target::parse`], but it also takes a compute capability such as `8.9`, and a card such as `RTX 4090`.
+    pub fn from_user(text: &str) -> Result<Self> {
+        const MAKERS: [&str; 8] = ["nvidia", "geforce", "tesla", "jetson", "agx", "amd", "radeon", "instinct"];
+        let lower = text.trim().to_ascii_lowercase();
+        let words = lower.split([' ', '-', '_', '.']).filter(|word| !MAKERS.contains(word));
+        let plain: String = words.collect();
+        let digits = plain.strip_prefix("sm").unwrap_or(&plain);
+        if (2..=3).contains(&digits.len()) && digits.bytes().all(|byte| byte.is_ascii_digit()) {
+            return Self::parse(&format!("sm_{digits}"));
+        }
+        let card =
+            if plain.len() >= 4 && plain.starts_with(['2', '3', '4', '5']) { format!("rtx{plain}") } else { plain };
+        // The longest beginning wins, so that an RTX 2000 Ada is not taken for an RTX 2080.
+        let known = CARDS.iter().flat_map(|(starts, name)| starts.iter().map(move |start| (*start, *name)));
+        let found = known.filter(|(start, _)| card.starts_with(start)).max_by_key(|(start, _)| start.len());
+        Self::parse(found.map_or(&lower, |(_, name)| name))
+    }
+
     pub fn row(&self) -> &'static Row {
         ROWS.iter().rfind(|row| row.from_sm <= self.sm).expect("the first row starts at 0")
     }
@@ -102,7 +145,7 @@ impl Target {
             (_, _, Some(gfx @ 9..=12)) => target(Vendor::Hip, 0, gfx),
             _ => Err(Error::Input(format!(
                 "unknown GPU architecture {name:?}: expected sm_75 or later (such as sm_90), gfx9 to gfx12 (such as \
-                 gfx942 or gfx1100), cuda or hip"
+                 gfx942 or gfx1100), a compute capability such as 8.9, a card such as RTX 4090, cuda or hip"
             ))),
         }
     }

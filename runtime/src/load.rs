@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use ftgen_checkpoint::{Layer, MappedLayer};
+use ftgen_core::Size;
 use ftgen_formats::{LayerSpec, RecordLayout};
 
 use crate::cpu::placement::Placement;
@@ -70,12 +71,11 @@ pub fn records(model: &Model, options: &Options, progress: &(dyn Fn(Progress) + 
 
 pub fn check_fit(needed: u64, available: Option<u64>) -> Result<()> {
     let Some(available) = available.filter(|&available| needed > available) else { return Ok(()) };
-    let gib = |bytes: u64| bytes as f64 / f64::from(1 << 30);
     Err(Error::Memory(format!(
-        "the experts need {:.2} GiB of memory, and {:.2} GiB are available. Write them to a file with `ftgen pack` \
+        "the experts need {} of memory, and {} are available. Write them to a file with `ftgen pack` \
          and run that on the CPU backend, which reads them from disk; or load fewer layers or a smaller format",
-        gib(needed),
-        gib(available)
+        Size(needed),
+        Size(available)
     )))
 }
 

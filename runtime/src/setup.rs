@@ -153,7 +153,7 @@ impl Setup {
                     bundle.require(family, problem, &[&target.name, target.vendor.generic()])?.binary.is_none();
             }
         }
-        if needs_compiler { compiler::find(target.vendor).map(drop) } else { Ok(()) }
+        if needs_compiler { compiler::find_for_driver(target.vendor).map(drop) } else { Ok(()) }
     }
 
     fn best_backend(&mut self, profile: &Profile, experts: usize, bytes: u64, has_cpu: bool) -> Result<Backend> {

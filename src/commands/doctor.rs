@@ -1,6 +1,7 @@
 //! `ftgen doctor`
 
 use anyhow::Result;
+use ftgen_core::Size;
 use ftgen_runtime::cpu::placement::Placement;
 use ftgen_runtime::cpu::tier::{Arch, Tier};
 use ftgen_runtime::cpu::topology::System;
@@ -9,6 +10,7 @@ use ftgen_runtime::gpu::driver::{Device, Vendor};
 use ftgen_runtime::profile::Profile;
 use ftgen_runtime::{disk, memory};
 
+use super::exec::find_plug_in;
 use super::output::print_json;
 
 const AMD: &str = "The HIP backend is compiled and emulated, but has not run on AMD hardware. On its first use of a \
@@ -37,10 +39,6 @@ fn fact(name: &str, detail: String) -> Finding {
     Finding { name: name.to_owned(), available: true, detail }
 }
 
-fn gib(bytes: u64) -> String {
-    format!("{:.1} GiB", bytes as f64 / f64::from(1 << 30))
-}
-
 pub fn run(arguments: Arguments) -> Result<()> {
     let findings: Vec<_> = processor().into_iter().chain(gpus()).chain(compilers()).chain(files()).collect();
     if arguments.json {
@@ -67,7 +65,7 @@ fn processor() -> Vec<Finding> {
     };
     let mut findings = vec![fact("processor", System::this().processor()), finding("threads", threads)];
     findings.extend(Tier::ALL.into_iter().filter(|tier| tier.arch() == Arch::HOST).map(tier));
-    findings.extend(memory::available().map(|bytes| fact("memory", format!("{} available", gib(bytes)))));
+    findings.extend(memory::available().map(|bytes| fact("memory", format!("{} available", Size(bytes)))));
     findings.push(finding("huge pages", memory::huge_page_note().map_or(Ok("granted on request".to_owned()), Err)));
     findings
 }
@@ -75,8 +73,8 @@ fn processor() -> Vec<Finding> {
 fn gpus() -> Vec<Finding> {
     let describe = |index: usize| {
         let device = Device::open(index)?;
-        let (info, free) = (device.info(), gib(device.free_bytes()? as u64));
-        let (name, target, total) = (&info.name, &info.target.name, gib(info.memory_bytes as u64));
+        let (info, free) = (device.info(), Size(device.free_bytes()? as u64));
+        let (name, target, total) = (&info.name, &info.target.name, Size(info.memory_bytes as u64));
         ftgen::Result::<_>::Ok(format!("{name} ({target}), {free} of {total} free, driver {}", info.driver_version))
     };
     let cards = (0..).map(|index| (index, describe(index))).take_while(|(index, card)| *index == 0 || card.is_ok());
@@ -85,13 +83,16 @@ fn gpus() -> Vec<Finding> {
 
 fn compilers() -> Vec<Finding> {
     let llvm = ftgen_codegen::llvm::open().map(|llvm| format!("{} at {}", llvm.version, llvm.path.display()));
-    let gpu = |vendor| compiler::find(vendor).map(|found| format!("{} at {}", found.version, found.path.display()));
+    let gpu = |vendor| {
+        compiler::find_for_driver(vendor).map(|found| format!("{} at {}", found.version, found.path.display()))
+    };
     vec![finding("LLVM", llvm), finding("CUDA compiler", gpu(Vendor::Cuda)), finding("HIP compiler", gpu(Vendor::Hip))]
 }
 
-fn files() -> [Finding; 2] {
+fn files() -> [Finding; 3] {
     let path = Profile::path();
     let absent = format!("none at {}; `ftgen tune MODEL` and `ftgen bench bw` write it", path.display());
     let profile = if path.exists() { Ok(path.display().to_string()) } else { Err(absent) };
-    [fact("kernel cache", disk::cache_dir().display().to_string()), finding("profile", profile)]
+    let plug_in = finding("ggml plug-in", find_plug_in().map(|path| path.display().to_string()));
+    [plug_in, fact("kernel cache", disk::cache_dir().display().to_string()), finding("profile", profile)]
 }

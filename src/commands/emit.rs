@@ -72,7 +72,7 @@ fn find(model: &Model, kernel: &str, arguments: &Arguments, device: Option<&Devi
     let target = match (family, &arguments.target, device) {
         (Family::Cpu, Some(name), _) => Tier::from_user(name)?.name().to_owned(),
         (Family::Cpu, None, _) => Tier::best().name().to_owned(),
-        (_, Some(name), _) => Target::parse(name)?.name,
+        (_, Some(name), _) => Target::from_user(name)?.name,
         (_, None, Some(device)) => device.info().target.name.clone(),
         (_, None, None) => if arguments.asm { "sm_90" } else { "cuda" }.to_owned(),
     };

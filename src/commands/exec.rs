@@ -77,13 +77,13 @@ pub fn run(arguments: Arguments) -> Result<()> {
     child::exit_like(status)
 }
 
-/// Beside the program, where cargo builds it, or in the `lib` of an installation.
-fn find_plug_in() -> Result<PathBuf> {
-    let program = std::env::current_exe()?;
-    let places = [program.with_file_name(PLUG_IN), program.with_file_name("../lib").join(PLUG_IN)];
-    let missing =
-        || format!("{} is missing; `cargo build --release` builds it beside the program", places[0].display());
-    places.iter().find_map(|place| place.canonicalize().ok()).with_context(missing)
+pub fn find_plug_in() -> Result<PathBuf> {
+    ftgen_core::libraries::installed(PLUG_IN).with_context(|| {
+        format!(
+            "this installation lacks {PLUG_IN}, the plug-in for llama.cpp. The wheel and the release archive have it. \
+             In a checkout, `cargo build --release` builds it into target/release; copy it beside this program"
+        )
+    })
 }
 
 /// The flags that were given, over any options that the environment has already.

@@ -1,8 +1,8 @@
 //! `ftgen inspect`: what a model's headers say of its experts.
 
 use ftgen_checkpoint::{Layer, Model, describe_numbers};
+use ftgen_core::Size;
 use ftgen_formats::{Activation, Encoding, Factor, MatrixSpec, RecordLayout, Role};
-use indicatif::DecimalBytes;
 use serde::Serialize;
 
 use super::arguments::ModelArguments;
@@ -80,7 +80,7 @@ impl<'a> Report<'a> {
 
     /// Layers that are alike share a paragraph.
     fn print(&self) {
-        let (architecture, total) = (self.architecture.escape_debug(), DecimalBytes(self.total_bytes as u64));
+        let (architecture, total) = (self.architecture.escape_debug(), Size(self.total_bytes as u64));
         let weights = if self.synthetic { "synthetic experts" } else { "experts" };
         println!("{architecture}: {total} of {weights}");
         for (index, NumberedLayer { report, .. }) in self.layers.iter().enumerate() {
@@ -128,7 +128,7 @@ impl LayerReport<'_> {
         {
             println!("  {name:<12}{}", matrix.describe());
         }
-        println!("  an expert   {} bytes packed, from {}", self.expert_bytes, self.source_bytes);
+        println!("  an expert   {} packed, from {}", Size(self.expert_bytes as u64), Size(self.source_bytes as u64));
     }
 }
 

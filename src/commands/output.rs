@@ -16,7 +16,7 @@ fn bar(message: &'static str, figures: &str) -> ProgressBar {
 }
 
 pub fn byte_progress(message: &'static str) -> ProgressBar {
-    bar(message, "{bytes}/{total_bytes} {decimal_bytes_per_sec}")
+    bar(message, "{binary_bytes}/{binary_total_bytes} {decimal_bytes_per_sec}")
 }
 
 pub fn count_progress(message: &'static str, total: usize) -> ProgressBar {

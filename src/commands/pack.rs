@@ -3,8 +3,8 @@
 use std::path::PathBuf;
 use std::time::Instant;
 
+use ftgen_core::Size;
 use ftgen_formats::RecordLayout;
-use indicatif::DecimalBytes;
 
 use super::arguments::ModelArguments;
 use super::output::{byte_progress, print_json};
@@ -52,6 +52,6 @@ pub fn run(arguments: Arguments) -> anyhow::Result<()> {
     if arguments.json {
         return print_json(&report);
     }
-    println!("Packed {} into {} in {seconds:.1} s ({:.2} GB/s)", DecimalBytes(bytes), report.output, report.gbps);
+    println!("Packed {} into {} in {seconds:.1} s ({:.2} GB/s)", Size(bytes), report.output, report.gbps);
     Ok(())
 }

@@ -22,7 +22,7 @@ WITHOUT_LLVM = {"FTGEN_LLVM": "absent"}
 
 def run(*command, cwd=ROOT, **variables):
     environment = {**os.environ, "CARGO_TARGET_DIR": str(ROOT / "target"), "CARGO_PROFILE_DEV_DEBUG": "false"}
-    environment |= {"LLVM_SYS_221_PREFIX": str(ROOT / ".cargo"), **variables}
+    environment |= variables
     result = subprocess.run([str(word) for word in command], cwd=cwd, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout

@@ -45,12 +45,29 @@ fn hiprtc_is_reproducible_and_reports_a_mistake() {
 }
 
 #[test]
-fn a_card_newer_than_nvrtc_gets_ptx() {
-    let target = Target::parse("sm_990").unwrap();
-    let image =
-        String::from_utf8(compiler::compile_for_card(&with_prelude(&target, PROBES), &target).unwrap()).unwrap();
-    assert!(image.contains(".entry primitives") && image.ends_with('\0'));
-    assert!(compiler::compile("", &target).is_err());
+fn a_card_that_nvrtc_does_not_list_gets_ptx_for_the_nearest_below() {
+    for (name, nearest) in [("sm_990", "sm_121"), ("sm_107", "sm_103")] {
+        let target = Target::parse(name).unwrap();
+        let image = String::from_utf8(compiler::compile(&with_prelude(&target, PROBES), &target).unwrap()).unwrap();
+        assert!(image.contains(".entry primitives") && image.ends_with('\0'));
+        assert!(image.contains(&format!(".target {nearest}")), "{name}");
+    }
+}
+
+#[test]
+fn users_may_name_a_capability_or_a_card() {
+    for (names, architecture) in [
+        (&["8.9", "89", "SM_89", "sm89", "RTX 4090", "NVIDIA GeForce RTX 4060 Ti", "4090", "L40S"][..], "sm_89"),
+        (&["RTX 2000 Ada", "rtx-6000-ada"], "sm_89"),
+        (&["rtx3090", "A10G", "RTX A6000", "A40"], "sm_86"),
+        (&["A100-SXM4-80GB"], "sm_80"),
+        (&["12.0", "RTX 5090"], "sm_120"),
+        (&["NVIDIA H100 80GB HBM3"], "sm_90"),
+        (&["Radeon RX 7900 XTX", "GFX1100"], "gfx1100"),
+    ] {
+        names.iter().for_each(|name| assert_eq!(Target::from_user(name).unwrap().name, architecture, "{name}"));
+    }
+    ["7.0", "GTX 1080", "V100", ""].iter().for_each(|name| assert!(Target::from_user(name).is_err(), "{name}"));
 }
 
 /// Runs ftgen with no environment but these variables.
@@ -81,4 +98,39 @@ fn a_missing_or_foreign_library_is_a_message() {
         assert!(matches!(output.status.code(), Some(0 | 1)) && !report.contains("panicked"), "{report}");
         assert!(report.contains(library.to_str().unwrap()), "{report}");
     }
+}
+
+/// A driver and an NVRTC 12 that only tell their versions, beside the real NVRTC 13.
+#[test]
+fn nvrtc_is_chosen_to_fit_the_driver() {
+    let folder = tempfile::tempdir().unwrap();
+    let mock = |name: &str, source: &str| {
+        let (file, library) = (folder.path().join("mock.c"), folder.path().join(name));
+        std::fs::write(&file, source).unwrap();
+        let mut cc = std::process::Command::new("cc");
+        assert!(cc.args(["-shared", "-fPIC", "-o"]).args([&library, &file]).status().unwrap().success());
+        library
+    };
+    let driver =
+        |version| mock("libcuda.so.1", &format!("int cuDriverGetVersion(int *v) {{ *v = {version}; return 0; }}"));
+    let newer = &compiler::find(Vendor::Cuda).unwrap().path;
+    std::os::unix::fs::symlink(newer, folder.path().join("libnvrtc.so.13")).unwrap();
+    let chosen = |named: Option<&Path>| {
+        let variables = [("LD_LIBRARY_PATH", folder.path()), ("FTGEN_NVRTC", named.unwrap_or("".as_ref()))];
+        let (_, report) = ftgen("doctor", &variables);
+        report.lines().find(|line| line.contains("CUDA compiler")).expect(&report).to_owned()
+    };
+
+    driver(12040);
+    let refusal = chosen(None);
+    assert!(refusal.starts_with("missing") && refusal.contains("newer than the driver"), "{refusal}");
+    assert!(refusal.contains("ftgen[cuda12]"), "{refusal}");
+    let idle = "GetNumSupportedArchs GetSupportedArchs CreateProgram CompileProgram DestroyProgram GetErrorString \
+                GetProgramLogSize GetProgramLog GetCUBINSize GetCUBIN GetPTXSize GetPTX";
+    let idle: String = idle.split(' ').map(|name| format!("int nvrtc{name}() {{ return 0; }}\n")).collect();
+    let older = mock("libnvrtc.so.12", &(idle + "int nvrtcVersion(int *a, int *b) { *a = 12, *b = 8; return 0; }"));
+    assert!(chosen(None).starts_with("ok") && chosen(None).contains("NVRTC 12.8"));
+    driver(13000);
+    assert!(chosen(None).contains("NVRTC 13"));
+    assert!(chosen(Some(&older)).contains("NVRTC 12.8"));
 }

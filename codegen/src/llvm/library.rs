@@ -12,7 +12,9 @@ use libloading::Library;
 
 use crate::{Error, Result};
 
-const MAJOR: u32 = 22;
+pub const MAJOR: u32 = 22;
+/// The part of LLVM that `scripts/dist` ships. Under LLVM's own name it would hide the whole from other programs.
+const SHIPPED_NAME: &str = "libftgen_llvm.so";
 const SYSTEM_NAMES: [&str; 2] = ["libLLVM.so.22.1", "libLLVM-22.so"];
 
 #[derive(Debug)]
@@ -56,13 +58,14 @@ stubs! {
     LLVMInitializeAArch64AsmPrinter LLVMInitializeAArch64AsmParser LLVMInitializeAArch64Disassembler
 }
 
-/// Opens `$FTGEN_LLVM` (a library or its folder) if that is set; else a Rust toolchain's LLVM, or the system's.
+/// Opens `$FTGEN_LLVM` (a library or its folder) if that is set; else the one that came with ftgen, a Rust toolchain's,
+/// or the system's.
 pub fn open() -> Result<&'static Llvm> {
     static LLVM: OnceLock<Result<Llvm, String>> = OnceLock::new();
     LLVM.get_or_init(search).as_ref().map_err(|place| {
         Error::Unavailable(format!(
-            "LLVM {MAJOR} was not found {place}. Install it with `rustup toolchain install 1.95.0` or \
-             `apt install libllvm{MAJOR}`, or set FTGEN_LLVM to the path of its libLLVM"
+            "LLVM {MAJOR} was not found {place}. ftgen's wheel and release archive bring their own. Or install it \
+             with `rustup toolchain install 1.95.0` or `apt install libllvm{MAJOR}`, or set FTGEN_LLVM to the path of its libLLVM"
         ))
     })
 }
@@ -73,8 +76,8 @@ fn search() -> Result<Llvm, String> {
         return load(&file).map_err(|cause| format!("at FTGEN_LLVM={} ({cause})", file.display()));
     }
     let toolchains = rustup_toolchains().into_iter().chain(std::iter::once_with(sysroot).flatten());
-    let mut candidates =
-        toolchains.flat_map(|root| libraries_in(&root.join("lib"))).chain(SYSTEM_NAMES.map(PathBuf::from));
+    let others = toolchains.flat_map(|root| libraries_in(&root.join("lib"))).chain(SYSTEM_NAMES.map(PathBuf::from));
+    let mut candidates = ftgen_core::libraries::installed(SHIPPED_NAME).into_iter().chain(others);
     let found = candidates.find_map(|path| load(&path).inspect_err(|cause| tracing::debug!("{cause}")).ok());
     found.ok_or_else(|| "in a Rust toolchain or on the system".into())
 }

@@ -22,9 +22,9 @@ pub fn compile(ir: &str, tier: Tier) -> Result<Vec<u8>> {
     Ok(object)
 }
 
-/// [`compile`], through the kernel cache.
+/// [`compile`], through the kernel cache. A hit needs no LLVM, so the key has only its major version.
 pub fn compile_cached(ir: &str, tier: Tier) -> Result<Vec<u8>> {
-    let inputs = [ir, tier.triple(), tier.processor(), &tier.features(), PASSES, &open()?.version];
+    let inputs = [ir, tier.triple(), tier.processor(), &tier.features(), PASSES, &library::MAJOR.to_string()];
     ftgen_core::disk::compile_cached(&inputs, || compile(ir, tier))
 }
 

@@ -73,7 +73,14 @@ pub fn hiprtc() -> Result<Compiler, String> {
     });
     let release = path.to_string_lossy().rsplit_once(".so.").map(|(_, release)| release.to_owned());
     let version = format!("hiprtc {}", release.unwrap_or_else(|| format!("{major}.{minor}")));
-    Ok(Compiler { version, path, newest: 0, options, run: Box::new(move |source, flags| functions.run(source, flags)) })
+    Ok(Compiler {
+        version,
+        path,
+        misfit: None,
+        architectures: Vec::new(),
+        options,
+        run: Box::new(move |source, flags| functions.run(source, flags)),
+    })
 }
 
 impl Hiprtc {
@@ -135,7 +142,8 @@ fn clang(program: &Path) -> Result<Compiler, String> {
     Ok(Compiler {
         version: format!("clang {version}"),
         path: program.into(),
-        newest: 0,
+        misfit: None,
+        architectures: Vec::new(),
         options,
         run: Box::new(compile),
     })

@@ -18,8 +18,10 @@ pub struct Compiler {
     /// Such as `NVRTC 13.0`.
     pub version: String,
     pub path: PathBuf,
-    /// The newest NVIDIA architecture that it knows.
-    newest: u32,
+    /// Why this machine's driver would refuse its code. It can still compile for other machines.
+    misfit: Option<String>,
+    /// The NVIDIA architectures that it knows, which have gaps.
+    architectures: Vec<u32>,
     options: fn(&Target) -> Vec<String>,
     run: Run,
 }
@@ -38,25 +40,31 @@ pub fn find(vendor: Vendor) -> Result<&'static Compiler> {
     found.as_ref().map_err(|reason| Error::Unavailable(reason.clone()))
 }
 
+/// [`find`], for code that is to run on this machine.
+pub fn find_for_driver(vendor: Vendor) -> Result<&'static Compiler> {
+    let compiler = find(vendor)?;
+    compiler.misfit.clone().map_or(Ok(compiler), |reason| Err(Error::Unavailable(reason)))
+}
+
 /// A cubin or a code object for an architecture, from the kernel cache where it can.
 pub fn compile(source: &str, target: &Target) -> Result<Vec<u8>> {
     find(target.vendor)?.compile(source, target)
 }
 
-/// Like [`compile`], but a card that is newer than the compiler gets PTX, which its driver finishes.
+/// [`compile`], for a card of this machine.
 pub fn compile_for_card(source: &str, target: &Target) -> Result<Vec<u8>> {
-    let compiler = find(target.vendor)?;
-    if target.sm <= compiler.newest {
-        return compiler.compile(source, target);
-    }
-    let mut options = (compiler.options)(target);
-    options[0] = format!("--gpu-architecture=compute_{}", compiler.newest);
-    compiler.run_cached(source, &options)
+    find_for_driver(target.vendor)?.compile(source, target)
 }
 
 impl Compiler {
+    /// An architecture that it does not list gets PTX for the nearest below, which the driver finishes.
     pub fn compile(&self, source: &str, target: &Target) -> Result<Vec<u8>> {
-        self.run_cached(source, &(self.options)(target))
+        let mut options = (self.options)(target);
+        let nearest = self.architectures.iter().filter(|&&sm| sm <= target.sm).max();
+        if let Some(older) = nearest.filter(|&&sm| sm != target.sm) {
+            options[0] = format!("--gpu-architecture=compute_{older}");
+        }
+        self.run_cached(source, &options)
     }
 
     fn run_cached(&self, source: &str, options: &[String]) -> Result<Vec<u8>> {

@@ -1,64 +1,144 @@
 //! NVIDIA's run-time compiler.
+//!
+//! Its functions come from the very file that was found. cudarc's loader would take the newest on the loader's path.
 
-use std::ffi::{CString, c_void};
-use std::path::Path;
+use std::ffi::{CStr, CString, c_char, c_int};
 
-use cudarc::nvrtc::{result, sys};
+use cudarc::nvrtc::sys::nvrtcProgram as Program;
 use libloading::Library;
 
 use super::Compiler;
 use crate::libraries::{self, Wanted};
+use crate::os::process::file_of;
 use crate::target::{Target, Vendor};
 
 const LIBRARY: Wanted = Wanted {
     variable: "FTGEN_NVRTC",
     stem: "libnvrtc",
     vendor: Vendor::Cuda,
-    remedy: "run `pip install nvidia-cuda-nvrtc` or install the CUDA toolkit",
+    remedy: "run `pip install \"ftgen[cuda13]\"` (or cuda12, for an older driver) or install the CUDA toolkit",
 };
 
-/// cudarc panics on a missing symbol, so each one that is called below is checked first.
-const SYMBOLS: &str = "Version GetNumSupportedArchs GetSupportedArchs CreateProgram CompileProgram DestroyProgram \
-                       GetProgramLogSize GetProgramLog GetCUBINSize GetCUBIN GetPTXSize GetPTX";
+/// `nvrtcResult`. Zero is success.
+type Status = c_int;
+type Texts = *const *const c_char;
+/// The functions that give the size of a program's result, and its bytes.
+type Getter = (unsafe extern "C" fn(Program, &mut usize) -> Status, unsafe extern "C" fn(Program, *mut u8) -> Status);
+
+struct Api {
+    version: extern "C" fn(&mut c_int, &mut c_int) -> Status,
+    architecture_count: extern "C" fn(&mut c_int) -> Status,
+    architectures: unsafe extern "C" fn(*mut c_int) -> Status,
+    create: unsafe extern "C" fn(&mut Program, *const c_char, *const c_char, c_int, Texts, Texts) -> Status,
+    compile: unsafe extern "C" fn(Program, c_int, Texts) -> Status,
+    destroy: unsafe extern "C" fn(&mut Program) -> Status,
+    describe: extern "C" fn(Status) -> *const c_char,
+    cubin: Getter,
+    ptx: Getter,
+    log: Getter,
+}
+
+impl Api {
+    fn of(library: &Library) -> Option<Self> {
+        // SAFETY: these are the signatures in NVRTC 11.2 and later, and the library is never closed.
+        unsafe {
+            Some(Self {
+                version: *library.get("nvrtcVersion").ok()?,
+                architecture_count: *library.get("nvrtcGetNumSupportedArchs").ok()?,
+                architectures: *library.get("nvrtcGetSupportedArchs").ok()?,
+                create: *library.get("nvrtcCreateProgram").ok()?,
+                compile: *library.get("nvrtcCompileProgram").ok()?,
+                destroy: *library.get("nvrtcDestroyProgram").ok()?,
+                describe: *library.get("nvrtcGetErrorString").ok()?,
+                cubin: (*library.get("nvrtcGetCUBINSize").ok()?, *library.get("nvrtcGetCUBIN").ok()?),
+                ptx: (*library.get("nvrtcGetPTXSize").ok()?, *library.get("nvrtcGetPTX").ok()?),
+                log: (*library.get("nvrtcGetProgramLogSize").ok()?, *library.get("nvrtcGetProgramLog").ok()?),
+            })
+        }
+    }
+
+    fn version(&self) -> (c_int, c_int) {
+        let (mut major, mut minor) = (0, 0);
+        (self.version)(&mut major, &mut minor);
+        (major, minor)
+    }
+
+    fn architectures(&self) -> Vec<u32> {
+        let mut count = 0;
+        (self.architecture_count)(&mut count);
+        let mut listed = vec![0; count as usize];
+        // SAFETY: the list has room for them all.
+        unsafe { (self.architectures)(listed.as_mut_ptr()) };
+        listed.into_iter().map(|sm| sm as u32).collect()
+    }
+
+    fn run(&self, source: &str, options: &[String]) -> Result<Vec<u8>, String> {
+        let c_string = |text: &str| CString::new(text).map_err(|error| error.to_string());
+        let options = options.iter().map(|option| c_string(option)).collect::<Result<Vec<_>, _>>()?;
+        let (source, options) = (c_string(source)?, Vec::from_iter(options.iter().map(|option| option.as_ptr())));
+        let (mut program, no_headers) = (std::ptr::null_mut(), std::ptr::null());
+        // SAFETY: the strings outlive the calls, the program lives until it is destroyed, and each result has the size
+        // that NVRTC gave. Descriptions are static strings.
+        unsafe {
+            let describe = |status| CStr::from_ptr((self.describe)(status)).to_string_lossy();
+            let status = (self.create)(&mut program, source.as_ptr(), c"unit.cu".as_ptr(), 0, no_headers, no_headers);
+            if status != 0 {
+                return Err(describe(status).into());
+            }
+            let status = (self.compile)(program, options.len() as c_int, options.as_ptr());
+            let get = |(size_of, copy): Getter| {
+                let mut size = 0;
+                size_of(program, &mut size);
+                let mut bytes = vec![0; size];
+                (size > 0 && copy(program, bytes.as_mut_ptr()) == 0).then_some(bytes)
+            };
+            let image = if status == 0 { get(self.cubin).or_else(|| get(self.ptx)) } else { None };
+            let log = String::from_utf8_lossy(&get(self.log).unwrap_or_default()).replace('\0', "");
+            (self.destroy)(&mut program);
+            if image.is_some() && !log.is_empty() {
+                tracing::debug!("NVRTC: {log}");
+            }
+            image.ok_or_else(|| format!("{}\n{log}", describe(status)))
+        }
+    }
+}
+
+/// The major version of CUDA that the driver has. It loads no code from a later one.
+fn driver_major() -> Option<c_int> {
+    let driver = libraries::open("libcuda.so.1".as_ref()).ok()?;
+    // SAFETY: this is the function's signature, and it works before `cuInit`.
+    let query = unsafe { driver.get::<extern "C" fn(&mut c_int) -> Status>("cuDriverGetVersion") }.ok()?;
+    let mut version = 0;
+    (query(&mut version) == 0 && version > 0).then_some(version / 1000)
+}
 
 pub fn open() -> Result<Compiler, String> {
-    let found = libraries::find(&LIBRARY)?;
-    // NVRTC opens its built-ins by bare name, and so does cudarc NVRTC: both must be loaded already.
-    for builtins in found.parent().map(|folder| libraries::files(folder, "libnvrtc-builtins.so")).unwrap_or_default() {
+    let driver = driver_major();
+    let fits = |api: &Api| driver.is_none_or(|driver| api.version().0 <= driver);
+    let found = libraries::find_best(&LIBRARY, |library| Api::of(library).as_ref().is_some_and(fits))?;
+    let foreign = || format!("{} is not NVRTC 12 or 13; {}", found.display(), LIBRARY.remedy);
+    let api = Api::of(libraries::open(&found)?).ok_or_else(foreign)?;
+    let path = file_of(api.version as usize).unwrap_or(found);
+    // NVRTC opens its built-ins by bare name, so they must be loaded already.
+    for builtins in libraries::files(crate::disk::folder_of(&path), "libnvrtc-builtins.so") {
         let _ = libraries::open(&builtins);
     }
-    // SAFETY: the library is loaded, its symbols are checked before use, and the pointers are to locals that fit.
-    let (major, minor, newest, address) = unsafe {
-        let library = library_in_use(&found);
-        let has = |name| library.is_some_and(|library| library.get::<*const u8>(format!("nvrtc{name}")).is_ok());
-        let Some(library) = library.filter(|_| SYMBOLS.split(' ').all(has)) else {
-            return Err(format!("{} is not NVRTC 12 or 13; {}", found.display(), LIBRARY.remedy));
-        };
-        let (mut major, mut minor, mut count) = (0, 0, 0);
-        sys::nvrtcVersion(&mut major, &mut minor);
-        sys::nvrtcGetNumSupportedArchs(&mut count);
-        let mut architectures = vec![0; count as usize];
-        sys::nvrtcGetSupportedArchs(architectures.as_mut_ptr());
-        let address = *library.get::<*const c_void>("nvrtcVersion").map_err(|error| error.to_string())?;
-        (major, minor, architectures.into_iter().max().unwrap_or(0) as u32, address)
-    };
-    // The file in use may differ from the one found: cudarc prefers a `libnvrtc.so` on the loader's path.
-    let path = crate::os::process::file_of(address.addr()).unwrap_or(found);
-    let options = if major >= 13 { threaded_options } else { options };
-    Ok(Compiler { version: format!("NVRTC {major}.{minor}"), path, newest, options, run: Box::new(run) })
-}
-
-/// The library that cudarc calls.
-#[cfg(feature = "cuda")]
-fn library_in_use(_found: &Path) -> Option<&'static Library> {
-    // SAFETY: loading NVRTC runs only its own initializers.
-    unsafe { sys::is_culib_present().then(|| sys::culib()) }
-}
-
-/// The application decides how cudarc reaches NVRTC. If it is linked, it is the one in this process, which was found.
-#[cfg(not(feature = "cuda"))]
-fn library_in_use(found: &Path) -> Option<&'static Library> {
-    libraries::open(found).ok()
+    let (major, minor) = api.version();
+    let misfit = driver.filter(|_| !fits(&api)).map(|driver| {
+        format!(
+            "NVRTC {major}.{minor} at {} is newer than the driver, which has CUDA {driver}; run `pip install \
+             \"ftgen[cuda{driver}]\"`, point FTGEN_NVRTC to such a version, or update the driver",
+            path.display()
+        )
+    });
+    Ok(Compiler {
+        version: format!("NVRTC {major}.{minor}"),
+        path,
+        misfit,
+        architectures: api.architectures(),
+        options: if major >= 13 { threaded_options } else { options },
+        run: Box::new(move |source, options| api.run(source, options)),
+    })
 }
 
 fn options(target: &Target) -> Vec<String> {
@@ -70,29 +150,4 @@ fn options(target: &Target) -> Vec<String> {
 /// NVRTC assembles one unit at a time in a process, but can spread that one's kernels over the cores.
 fn threaded_options(target: &Target) -> Vec<String> {
     [options(target), vec!["-Xptxas=--split-compile=0".into()]].concat()
-}
-
-fn run(source: &str, options: &[String]) -> Result<Vec<u8>, String> {
-    let source = CString::new(source).map_err(|error| error.to_string())?;
-    let program = result::create_program(&source, Some(c"unit.cu")).map_err(|error| error.to_string())?;
-    let bytes = |text: Vec<std::ffi::c_char>| text.into_iter().map(|character| character.to_ne_bytes()[0]).collect();
-    // SAFETY: the program lives until the last line, and the image has the size that NVRTC gave.
-    unsafe {
-        let mut size = 0;
-        let image = result::compile_program(program, options).and_then(|()| {
-            sys::nvrtcGetCUBINSize(program, &mut size).result()?;
-            if size == 0 {
-                return result::get_ptx(program).map(bytes);
-            }
-            let mut image = vec![0u8; size];
-            sys::nvrtcGetCUBIN(program, image.as_mut_ptr().cast()).result().map(|()| image)
-        });
-        let log: Vec<u8> = result::get_program_log(program).map(bytes).unwrap_or_default();
-        let log = String::from_utf8_lossy(&log).replace('\0', "");
-        let _ = result::destroy_program(program);
-        if image.is_ok() && !log.is_empty() {
-            tracing::debug!("NVRTC: {log}");
-        }
-        image.map_err(|error| format!("{:?}\n{log}", error.0))
-    }
 }

@@ -8,8 +8,22 @@ pub use libloading::os::unix::Library;
 
 /// Files that this process has mapped, such as its libraries.
 pub fn mapped_files() -> Vec<PathBuf> {
-    let maps = std::fs::read_to_string("/proc/self/maps").unwrap_or_default();
-    maps.lines().filter_map(|line| Some(line[line.find('/')?..].into())).collect()
+    maps().lines().filter_map(|line| Some(line[line.find('/')?..].into())).collect()
+}
+
+fn maps() -> String {
+    String::from_utf8_lossy(&std::fs::read("/proc/self/maps").unwrap_or_default()).into_owned()
+}
+
+/// The program or library that this code is a part of, by its real path.
+pub fn own_file() -> Option<PathBuf> {
+    let address = own_file as *const () as usize;
+    let holds_us = |line: &str| {
+        let (start, end) = line.split_once(' ')?.0.split_once('-')?;
+        let range = usize::from_str_radix(start, 16).ok()?..usize::from_str_radix(end, 16).ok()?;
+        range.contains(&address).then_some(line[line.find('/')?..].into())
+    };
+    maps().lines().find_map(holds_us)
 }
 
 /// The program or library that holds an address.

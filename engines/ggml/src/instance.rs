@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use ftgen::{Backend, Bundle, DeviceArray, Dtype, Experts, Model, Result, Step, Threads};
+use ftgen_core::Size;
 use ftgen_runtime::cpu::placement::Placement;
 use ftgen_runtime::gpu::cache::sizing::CacheSize;
 use ftgen_runtime::gpu::driver::{Buffer, Stream};
@@ -145,8 +146,7 @@ impl Instance {
             Vec::from_iter(layers.iter().map(|layer| layer.format.as_str()).collect::<BTreeSet<_>>()).join(", ");
         let cpu = report.isa.as_ref().map(|tier| format!("the CPU ({tier})"));
         let places = Vec::from_iter(report.gpu.map(|gpu| gpu.device).into_iter().chain(cpu)).join(" and ");
-        let gib = report.host_bytes as f64 / f64::from(1 << 30);
-        format!("serves the experts of {} layers ({formats}; {gib:.1} GiB) on {places}", layers.len())
+        format!("serves the experts of {} layers ({formats}; {}) on {places}", layers.len(), Size(report.host_bytes))
     }
 
     pub fn is_on(&self, card: &Card) -> bool {

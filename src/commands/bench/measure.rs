@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
+use ftgen_core::Size;
 use ftgen_formats::{LayerSpec, RecordLayout};
 use ftgen_runtime::memory;
 use ftgen_runtime::store::Records;
@@ -56,7 +57,7 @@ pub fn cold_layers(spec: &LayerSpec, bytes: usize, nodes: &[usize]) -> Result<Ve
     let layer_bytes = spec.experts * layout.bytes;
     let layers = bytes.div_ceil(layer_bytes).max(1);
     let (needed, free) = (layers.saturating_mul(layer_bytes), memory::available().unwrap_or(u64::MAX));
-    ensure!(needed as u64 <= free, "the weights need {} MiB, and {} MiB of memory are free", needed >> 20, free >> 20);
+    ensure!(needed as u64 <= free, "the weights need {}, and {} of memory are free", Size(needed as u64), Size(free));
     let models = Records::build(spec, 0..DISTINCT_EXPERTS, |seed, record| {
         layout.synthesize(seed as u64, record);
         Ok(())

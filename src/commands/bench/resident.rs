@@ -7,6 +7,7 @@ use std::collections::BTreeSet;
 
 use anyhow::{Result, ensure};
 use ftgen_codegen::Problem;
+use ftgen_core::Size;
 use ftgen_formats::LayerSpec;
 use ftgen_runtime::gpu::decode::DecodeKernels;
 use ftgen_runtime::gpu::driver::{Buffer, Device, Stream, Transfer};
@@ -53,7 +54,7 @@ impl ResidentLayer {
     pub fn new(device: &Device, spec: &LayerSpec, models: Records) -> Result<Self> {
         let (bytes, free) = (spec.experts * models.layout.bytes, device.free_bytes()?);
         let copies = LAYER_COPIES.min(free / 10 * 9 / bytes);
-        ensure!(copies > 0, "the layer needs {} MiB, and the GPU has {} MiB free", bytes >> 20, free >> 20);
+        ensure!(copies > 0, "the layer needs {}, and the GPU has {} free", Size(bytes as u64), Size(free as u64));
         let stream = device.stream()?;
         let fill = |_| {
             let (buffer, mut filled) = (device.allocate(bytes)?, models.bytes().len());
