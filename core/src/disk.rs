@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use sha2::{Digest, Sha256};
 
+use crate::os::pending::PendingFile;
 use crate::{Error, Result};
 
 /// `$FTGEN_CACHE`, or `ftgen` in the user's cache folder.
@@ -21,13 +22,20 @@ pub fn folder_of(path: &Path) -> &Path {
     path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
 }
 
+/// Where a chain of symbolic links ends, whether or not something is there.
+pub fn follow_links(path: &Path) -> PathBuf {
+    const MOST_LINKS: usize = 40;
+    let next = |link: &PathBuf| Some(folder_of(link).join(link.read_link().ok()?));
+    std::iter::successors(Some(path.to_owned()), next).take(MOST_LINKS).last().expect("the path itself")
+}
+
 /// Readers see the old file or the new one, whole, even if this process is killed.
 pub fn write_atomically(path: &Path, bytes: &[u8]) -> Result<()> {
     let write = || {
-        // Plain creation, so that the umask rather than tempfile's 0600 sets the mode.
-        let mut file = tempfile::Builder::new().make_in(folder_of(path), |path| std::fs::File::create_new(path))?;
-        file.write_all(bytes)?;
-        file.persist(path).map(drop).map_err(|failure| failure.error)
+        let target = follow_links(path);
+        let mut pending = PendingFile::beside(&target)?;
+        pending.file.write_all(bytes)?;
+        pending.finish(&target)
     };
     write().map_err(Error::io(path))
 }
@@ -48,7 +56,8 @@ pub fn compile_cached(inputs: &[&str], compile: impl FnOnce() -> Result<Vec<u8>>
     {
         return Ok(binary.to_vec());
     }
-    let binary = compile()?;
+    crate::interrupt::check()?;
+    let binary = compile().or_else(|error| crate::interrupt::check().and(Err(error)))?;
     let stored = std::fs::create_dir_all(folder_of(&path))
         .map_err(Error::io(folder_of(&path)))
         .and_then(|()| write_atomically(&path, &[&Sha256::digest(&binary)[..], &binary].concat()));

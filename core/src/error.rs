@@ -28,6 +28,9 @@ pub enum Error {
     /// A CPU worker panicked or missed its deadline.
     #[error("{0}")]
     Worker(String),
+    /// The caller asked for the work to stop, as Python's Ctrl-C does.
+    #[error("interrupted")]
+    Interrupted,
     /// A file could not be read or written.
     #[error("{}: {cause}", path.display())]
     Io {

@@ -9,14 +9,17 @@ pub mod compiler;
 pub mod disk;
 mod error;
 mod features;
+pub mod interrupt;
 pub mod libraries;
 mod names;
 pub mod object;
 pub mod os;
+pub mod output;
 mod precision;
 mod size;
 pub mod target;
 pub mod tier;
+pub mod workers;
 
 pub use bundle::Bundle;
 pub use error::{Error, Result};

@@ -4,7 +4,7 @@
 
 use std::collections::HashMap;
 
-use memmap2::{Mmap, MmapMut};
+use memmap2::Mmap;
 use object::elf;
 use object::{
     Architecture, Object as _, ObjectSection, ObjectSymbol, RelocationFlags, RelocationTarget, SectionKind, SymbolKind,
@@ -43,18 +43,7 @@ impl Object {
             return Err(refused(format!("it is for {}, and this processor is {}", arch.name(), Arch::HOST.name())));
         }
         let denied = |cause| Error::Unavailable(format!("cannot map executable memory for CPU kernels: {cause}"));
-        let mut memory = MmapMut::map_anon(bytes.len()).map_err(denied)?;
-        memory.copy_from_slice(&bytes);
-        #[cfg(target_arch = "aarch64")]
-        {
-            unsafe extern "C" {
-                fn __clear_cache(start: *const u8, end: *const u8);
-            }
-            let range = memory.as_ptr_range();
-            // SAFETY: the range is mapped. Arm's instruction cache does not see stores by itself.
-            unsafe { __clear_cache(range.start, range.end) };
-        }
-        Ok(Self { code: memory.make_exec().map_err(denied)?, functions })
+        Ok(Self { code: crate::os::memory::executable(&bytes).map_err(denied)?, functions })
     }
 
     pub fn function(&self, name: &str) -> Result<*const u8> {

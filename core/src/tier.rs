@@ -182,7 +182,9 @@ impl Machine {
 
     pub fn choose(&self, wanted: Option<Tier>, offered: impl Fn(Tier) -> bool) -> Result<(Tier, Vec<String>)> {
         let usable = |tier: Tier| match self.check(tier) {
-            Ok(()) if !offered(tier) => Err(format!("the bundle has no kernels for it; build with --cpu {tier}")),
+            Ok(()) if !offered(tier) => {
+                Err(format!("the bundle has no kernels for it; see `ftgen build --cpu {tier}`"))
+            }
             verdict => verdict,
         };
         if let Some(tier) = wanted.map(|tier| tier.on(self.arch)) {

@@ -90,6 +90,10 @@ impl<'a> Array<'a> {
         if !stored & float.non_finite_bits() == 0 { f32::NAN } else { float.value(stored) }
     }
 
+    pub(crate) fn raw_value(&self, row: usize, column: usize) -> f32 {
+        self.float.unwrap_or(Float::F32).value(self.get(row, column))
+    }
+
     /// Every number of an array of 8, 16 or 32 bits.
     pub(crate) fn numbers(&self) -> impl Iterator<Item = u32> {
         let columns = 8 * self.row_bytes / self.bits;

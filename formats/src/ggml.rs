@@ -56,6 +56,9 @@ impl GgmlType {
         row(42, "q2_0",    [64, 18],   bit_string_under_a_scale::<2, 64>),
     ];
 
+    /// Ollama's first files of gpt-oss give MXFP4 an id that ggml had retired, and pair neighbouring codes.
+    pub const OLLAMA_MXFP4: Self = row(4, "mxfp4", [32, 17], mxfp4_in_pairs);
+
     /// Reads the stored blocks that make up to 256 columns.
     pub(crate) fn read(&self, blocks: &[u8], fields: &mut Fields) {
         blocks.chunks_exact(self.bytes).enumerate().for_each(|(index, block)| (self.read)(block, index, fields));
@@ -141,6 +144,11 @@ fn q8_0(block: &[u8], index: usize, fields: &mut Fields) {
 fn mxfp4(block: &[u8], index: usize, fields: &mut Fields) {
     fields[Scale][index] = block[0].into();
     low_bits::<4, 16>(&block[1..17], &mut fields.codes[32 * index..]);
+}
+
+fn mxfp4_in_pairs(block: &[u8], index: usize, fields: &mut Fields) {
+    fields[Scale][index] = block[0].into();
+    expand(&block[1..17], 4, &mut fields.codes[32 * index..][..32]);
 }
 
 fn nvfp4(block: &[u8], index: usize, fields: &mut Fields) {

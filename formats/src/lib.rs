@@ -13,6 +13,7 @@ mod fields;
 mod format;
 mod ggml;
 mod grid;
+mod low_rank;
 mod pack;
 mod record;
 mod restore;
@@ -28,10 +29,11 @@ pub use fields::{Fields, Source};
 pub use format::{Codes, Encoding, Field, Flags, Float, Format, Integer, Role};
 pub use ggml::GgmlType;
 pub use grid::Grid;
+pub use low_rank::LowRank;
 pub use record::{MatrixLayout, RecordLayout};
 pub use restore::Restorer;
 pub use spec::{Activation, Factor, LayerSpec, MatrixSpec, Projection, limits};
-pub use stored::{Arrays, Storage, StoredMatrix};
+pub use stored::{Arrays, Rows, Storage, StoredMatrix};
 pub use unpack::Matrix;
 
 /// Rows that are interleaved word by word: one AVX-512 vector, one AMX or tensor-core operand.

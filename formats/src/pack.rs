@@ -122,7 +122,8 @@ impl MatrixLayout {
                 }
                 Factor::Divisor => {
                     put("the global scale's reciprocal", offset, 0, 0, source.factor(0).recip())?;
-                    put("the global scale", offset, 1, 0, source.factor(0))?;
+                    // That of a matrix of zeros is infinite. The largest float divides its zeros as well.
+                    put("the global scale", offset, 1, 0, source.factor(0).min(f32::MAX))?;
                 }
                 _ => put("the global scale", offset, 0, 0, source.factor(0))?,
             }

@@ -43,6 +43,8 @@ pub enum Activation {
     SiluClampedAfter { limit: f32 },
     /// `c * sigmoid(alpha * c) * (clamp(u, -limit, limit) + 1)` with `c = min(g, limit)`
     GptOss { alpha: f32, limit: f32 },
+    /// `cap(g, gate_cap) * sigmoid(g) * cap(u, up_cap)` with `cap(x, c) = c * tanh(x / c)`
+    SoftCapped { gate_cap: f32, up_cap: Option<f32> },
     /// `gelu_tanh(g) * u`
     GeluTanh,
     /// `relu(g) * u`
@@ -99,6 +101,7 @@ impl Activation {
             Self::SiluClamped { .. } => "silu_clamped",
             Self::SiluClampedAfter { .. } => "silu_clamped_after",
             Self::GptOss { .. } => "gpt_oss",
+            Self::SoftCapped { .. } => "soft_capped",
             Self::GeluTanh => "gelu_tanh",
             Self::Relu => "relu",
             Self::Relu2 => "relu2",
@@ -124,10 +127,13 @@ impl Activation {
     }
 
     fn validate(self) -> Result<()> {
-        let alpha = if let Self::GptOss { alpha, .. } = self { alpha } else { 1.0 };
-        let limit = self.limit().unwrap_or(1.0);
-        let usable = |value: f32| value.is_finite() && value > 0.0;
-        require!(usable(alpha) && usable(limit), "the parameters of {self:?} must be finite and above zero");
+        let parameters = match self {
+            Self::GptOss { alpha, limit } => [Some(alpha), Some(limit)],
+            Self::SoftCapped { gate_cap, up_cap } => [Some(gate_cap), up_cap],
+            _ => [self.limit(), None],
+        };
+        let usable = parameters.into_iter().flatten().all(|value| value.is_finite() && value > 0.0);
+        require!(usable, "the parameters of {self:?} must be finite and above zero");
         Ok(())
     }
 }

@@ -17,17 +17,31 @@ pub struct Storage {
     pub group: [usize; 2],
     /// Added to each stored zero point, to give the descriptor's field.
     pub zero_shift: u32,
-    /// The one stored zero point that a symmetric format may have.
+    /// What a symmetric format's zero points are. They may be stored as one less, whatever the file's label says.
     pub symmetric_zero: u32,
-    /// The matrix is rows `first_row + i * row_step` of the arrays, which gate and up may share.
-    pub first_row: usize,
-    pub row_step: usize,
+    /// A stored zero point that writers disagree about.
+    pub ambiguous_zero: Option<u32>,
+    pub rows: Rows,
+    pub bias_rows: Rows,
 }
 
-impl Storage {
-    /// The arrays' row that holds a row of the matrix.
-    pub const fn stored_row(&self, row: usize) -> usize {
-        self.first_row + row * self.row_step
+/// A matrix is rows `first + i * step` of its arrays, which gate and up may share.
+#[derive(Clone, Copy, Debug)]
+pub struct Rows {
+    pub first: usize,
+    pub step: usize,
+}
+
+impl Rows {
+    pub const ALL: Self = Self { first: 0, step: 1 };
+
+    /// The gate (half 0) or the up matrix (half 1) of a merged one with so many rows.
+    pub const fn of_half(half: usize, rows: usize, interleaved: bool) -> Self {
+        if interleaved { Self { first: half, step: 2 } } else { Self { first: half * rows / 2, step: 1 } }
+    }
+
+    pub const fn stored(self, row: usize) -> usize {
+        self.first + row * self.step
     }
 }
 
@@ -35,6 +49,7 @@ impl Storage {
 #[derive(Clone, Copy, Debug)]
 pub struct Arrays<A> {
     pub scales: Option<A>,
+    /// Or, for a format with mins, the offsets that are added in their place.
     pub zeros: Option<A>,
     /// One row that holds each column's group.
     pub groups: Option<A>,
@@ -82,12 +97,8 @@ impl<'a> StoredMatrix<'a> {
         arrays: &'a Arrays<Array<'a>>,
     ) -> Result<Self> {
         let format = &layout.spec.format;
-        if let Some(zeros) = arrays.zeros.as_ref().filter(|_| format.field(Role::Zero).is_none())
-            && let Some(zero) = zeros.numbers().find(|&zero| zero != storage.symmetric_zero)
-        {
-            let expected = storage.symmetric_zero;
-            let message = format!("it is declared symmetric, but a zero point is stored as {zero}, not {expected}");
-            return Err(FormatError::BadWeights(message));
+        if let Some(zeros) = arrays.zeros.as_ref().filter(|_| format.field(Role::Min).is_none()) {
+            check_zeros(zeros, format.field(Role::Zero).is_none(), &storage)?;
         }
         let order =
             arrays.groups.as_ref().map_or(Ok(Vec::new()), |groups| order_by_group(layout, groups, storage.group[1]))?;
@@ -113,6 +124,8 @@ impl<'a> StoredMatrix<'a> {
     fn read_field(&self, field: &Field, row: usize, block: usize, fields: &mut Fields) {
         let (array, shift) = match field.role {
             Role::Zero => (self.arrays.zeros.as_ref(), self.storage.zero_shift),
+            // Adding the sign bit negates the offset.
+            Role::Min => (self.arrays.zeros.as_ref(), 1 << (field.encoding.bits() - 1)),
             _ => (self.arrays.scales.as_ref(), 0),
         };
         let Some(array) = array else { return };
@@ -129,6 +142,22 @@ impl<'a> StoredMatrix<'a> {
         if field.encoding == Encoding::Float(Float::E4m3) && matches!(self.layout.spec.format.codes, Codes::Table(_)) {
             move_signs_to_codes(field, fields);
         }
+    }
+}
+
+fn check_zeros(zeros: &Array, is_symmetric: bool, storage: &Storage) -> Result<()> {
+    let middle = storage.symmetric_zero;
+    if is_symmetric && let Some(zero) = zeros.numbers().find(|&zero| zero != middle && zero + 1 != middle) {
+        let message = format!("it is declared symmetric, but a zero point is stored as {zero}, not {middle}");
+        return Err(FormatError::BadWeights(message));
+    }
+    match storage.ambiguous_zero.filter(|&ambiguous| zeros.numbers().any(|zero| zero == ambiguous)) {
+        None => Ok(()),
+        Some(zero) => Err(FormatError::BadWeights(format!(
+            "a zero point is stored as {zero}, which is {} if auto-round wrote it and 0 if gptqmodel did; set the option \
+             `writer` to one of them",
+            zero + 1
+        ))),
     }
 }
 
@@ -164,7 +193,7 @@ fn order_by_group(layout: &MatrixLayout, groups: &Array, group_size: usize) -> R
 
 impl Source for StoredMatrix<'_> {
     fn read(&self, row: usize, block: usize, fields: &mut Fields) {
-        let (row, first) = (self.storage.stored_row(row), block * BLOCK);
+        let (row, first) = (self.storage.rows.stored(row), block * BLOCK);
         let columns = (self.layout.columns - first).min(BLOCK);
         if let Some(kind) = self.storage.blocks {
             let bytes = |columns: usize| (columns >> kind.columns.ilog2()) * kind.bytes;
@@ -175,12 +204,15 @@ impl Source for StoredMatrix<'_> {
     }
 
     fn factor(&self, row: usize) -> f32 {
-        let row = if self.layout.spec.factor == Factor::PerRow { self.storage.stored_row(row) } else { 0 };
-        self.arrays.factor.as_ref().map_or(1.0, |factor| factor.value(row, 0))
+        let row = if self.layout.spec.factor == Factor::PerRow { self.storage.rows.stored(row) } else { 0 };
+        let Some(factor) = &self.arrays.factor else { return 1.0 };
+        // A quantizer divides by the largest weight, so a matrix of zeros has an infinite divisor.
+        let is_dead = self.layout.spec.factor == Factor::Divisor && factor.raw_value(row, 0) == f32::INFINITY;
+        if is_dead { f32::INFINITY } else { factor.value(row, 0) }
     }
 
     fn bias(&self, row: usize) -> f32 {
-        self.arrays.bias.as_ref().map_or(0.0, |bias| bias.value(self.storage.stored_row(row), 0))
+        self.arrays.bias.as_ref().map_or(0.0, |bias| bias.value(self.storage.bias_rows.stored(row), 0))
     }
 
     fn column_order(&self) -> &[u16] {

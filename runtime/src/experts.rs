@@ -3,6 +3,9 @@
 use std::ffi::c_void;
 use std::sync::Arc;
 
+use ftgen_core::os::process::forks;
+use ftgen_core::output::{self, Inputs};
+
 use crate::cpu::{CpuExecutor, Output};
 use crate::gpu::GpuExecutor;
 use crate::gpu::cache::sizing::CacheSize;
@@ -20,11 +23,34 @@ pub struct Experts {
     report: Report,
     steps: u64,
     tokens: u64,
+    model_files: Inputs,
 }
 
 enum Engine {
     Cpu(Box<CpuExecutor>),
-    Gpu(Box<GpuExecutor>),
+    Gpu(OnGpu),
+}
+
+/// Neither the driver nor the executor's threads survive a fork, so a child must not even free them.
+struct OnGpu {
+    executor: Option<Box<GpuExecutor>>,
+    forks: u32,
+}
+
+impl OnGpu {
+    fn get(&mut self) -> Result<&mut GpuExecutor> {
+        let forked = "the experts were loaded on a GPU before a fork, which its driver does not survive; start the \
+                      process with `spawn`, and load them there";
+        self.executor.as_deref_mut().filter(|_| self.forks == forks()).ok_or_else(|| Error::Unavailable(forked.into()))
+    }
+}
+
+impl Drop for OnGpu {
+    fn drop(&mut self) {
+        if self.forks != forks() {
+            std::mem::forget(self.executor.take());
+        }
+    }
 }
 
 impl Experts {
@@ -62,7 +88,7 @@ impl Experts {
     ) -> Result<Self> {
         let numbers = model.chosen_layers(&setup.asked)?.into_iter().map(|layer| layer.number);
         let layers = numbers.zip(load::records(model, &setup.options(), progress)?).collect();
-        Self::assemble(setup, layers, bundle)
+        Ok(Self { model_files: model.checkpoint.own_files(), ..Self::assemble(setup, layers, bundle)? })
     }
 
     /// `layers` holds (number, records), in rising order.
@@ -90,11 +116,11 @@ impl Experts {
             (Some(device), cpu) => {
                 let mut gpu = GpuExecutor::new(&device, bundle, records.clone(), cpu, options)?;
                 setup.decided.fetch_fraction.map_or(Ok(()), |fraction| gpu.start_split(fraction))?;
-                Engine::Gpu(Box::new(gpu))
+                Engine::Gpu(OnGpu { executor: Some(Box::new(gpu)), forks: forks() })
             }
             _ => return Err(Error::Input(format!("the backend {} needs a GPU", report.backend))),
         };
-        Ok(Self { engine, layers, records, report, steps: 0, tokens: 0 })
+        Ok(Self { engine, layers, records, report, steps: 0, tokens: 0, model_files: Inputs::default() })
     }
 
     /// The loaded layers, in rising order of their numbers.
@@ -126,7 +152,7 @@ impl Experts {
         }
         match &mut self.engine {
             Engine::Cpu(cpu) => cpu.run_on(threads, &self.records[index], step, Output::Tokens(y))?,
-            Engine::Gpu(gpu) => gpu.run_host(index, step, y)?,
+            Engine::Gpu(gpu) => gpu.get()?.run_host(index, step, y)?,
         }
         self.count(y.len() / self.layers[index].hidden);
         Ok(())
@@ -190,7 +216,7 @@ impl Experts {
 
     /// Reports a fault of the GPU steps that have finished: an id out of range, or a worker that missed its deadline.
     pub fn check(&mut self) -> Result<()> {
-        self.gpu().map_or(Ok(()), |gpu| gpu.check())
+        if let Engine::Gpu(gpu) = &mut self.engine { gpu.get()?.check() } else { Ok(()) }
     }
 
     /// Changes how many experts the GPU cache holds, between steps. The weights are not read again.
@@ -200,13 +226,15 @@ impl Experts {
 
     /// Writes how often the GPU cache has seen each expert routed to, for [`Options::usage`].
     pub fn save_usage(&mut self, path: impl AsRef<std::path::Path>) -> Result<()> {
-        self.gpu()?.save_usage(path.as_ref())
+        let output = output::Output::new(path.as_ref(), &self.model_files)?;
+        self.gpu()?.save_usage(output)
     }
 
     /// With a GPU, it reads the cache's counters: do not call it while a stream is being captured.
     pub fn report(&mut self) -> Result<Report> {
         let mut report = Report { steps: self.steps, ..self.report.clone() };
-        if let Engine::Gpu(gpu) = &self.engine {
+        if let Engine::Gpu(gpu) = &mut self.engine {
+            let gpu = gpu.get()?;
             report.fallbacks.append(&mut report.gpu.insert(gpu.report()?).fallbacks);
         }
         Ok(report)
@@ -222,7 +250,7 @@ impl Experts {
     #[doc(hidden)]
     pub fn gpu(&mut self) -> Result<&mut GpuExecutor> {
         match &mut self.engine {
-            Engine::Gpu(gpu) => Ok(gpu),
+            Engine::Gpu(gpu) => gpu.get(),
             Engine::Cpu(_) => Err(no_gpu()),
         }
     }

@@ -49,9 +49,7 @@ pub fn records(model: &Model, options: &Options, progress: &(dyn Fn(Progress) + 
     }
     check_fit(total.saturating_sub(checkpoint.bytes_freed_by_packing()), memory::available())?;
     let numbers: Vec<_> = layers.iter().map(|layer| layer.number).collect();
-    checkpoint.download(&numbers, &|done, total| progress(Progress { stage: "downloading", done, total }))?;
-
-    let (nodes, done) = (Placement::from(options).resolve()?.nodes, AtomicU64::new(0));
+    let (seating, done) = (Placement::from(options).resolve()?, AtomicU64::new(0));
     let load = |(Layer { number, spec }, mapping): (&Layer, Option<MappedLayer>)| {
         let owned = owned(spec, options)?;
         if let Some(layer) = mapping {
@@ -59,14 +57,17 @@ pub fn records(model: &Model, options: &Options, progress: &(dyn Fn(Progress) + 
             let bytes = owned.start * record_bytes..owned.end * record_bytes;
             return Ok(Records::mapping(spec, owned, MappedPart { layer, bytes }));
         }
-        Records::build_on(&nodes, spec, owned, |expert, record| {
+        Records::build_on(&seating.nodes, spec, owned, |expert, record| {
             checkpoint.pack_expert(*number, expert, record)?;
             let bytes = record.len() as u64;
             progress(Progress { stage: "loading", done: done.fetch_add(bytes, Ordering::Relaxed) + bytes, total });
             Ok(())
         })
     };
-    layers.into_iter().zip(mappings).map(|layer| load(layer).map(Arc::new)).collect()
+    seating.load(|| {
+        checkpoint.download(&numbers, &|done, total| progress(Progress { stage: "downloading", done, total }))?;
+        layers.into_iter().zip(mappings).map(|layer| load(layer).map(Arc::new)).collect()
+    })
 }
 
 pub fn check_fit(needed: u64, available: Option<u64>) -> Result<()> {

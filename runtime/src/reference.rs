@@ -59,6 +59,10 @@ pub fn activate(activation: Activation, g: f64, u: f64) -> f64 {
             let g = g.min(limit.into());
             g * sigmoid(f64::from(alpha) * g) * (clamped(limit) + 1.0)
         }
+        Activation::SoftCapped { gate_cap, up_cap } => {
+            let capped = |value: f64, cap: f32| f64::from(cap) * (value / f64::from(cap)).tanh();
+            capped(g, gate_cap) * sigmoid(g) * up_cap.map_or(u, |cap| capped(u, cap))
+        }
         Activation::GeluTanh => {
             0.5 * g * (1.0 + (std::f64::consts::FRAC_2_PI.sqrt() * (g + 0.044715 * g.powi(3))).tanh()) * u
         }

@@ -2,6 +2,7 @@
 
 use std::ops::{Deref, Range};
 
+use ftgen_core::{interrupt, workers};
 use ftgen_formats::{LayerSpec, RecordLayout};
 use rayon::prelude::*;
 
@@ -37,7 +38,10 @@ impl Records {
     ) -> Result<Self> {
         let layout = RecordLayout::new(spec);
         let mut memory = HostMemory::on_nodes(owned.len() * layout.bytes, nodes)?;
-        memory.par_chunks_mut(layout.bytes).zip(owned.clone()).try_for_each(|(record, expert)| pack(expert, record))?;
+        let records = memory.par_chunks_mut(layout.bytes).zip(owned.clone());
+        workers::run(|| {
+            records.try_for_each(|(record, expert)| interrupt::check().and_then(|()| pack(expert, record)))
+        })?;
         Ok(Self { spec: spec.clone(), layout, owned, mapped: false, memory: Box::new(memory) })
     }
 

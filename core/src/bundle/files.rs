@@ -1,16 +1,16 @@
 //! A bundle on disk: `manifest.json` beside each unit's source and binary.
 
-use std::path::{Component, Path};
+use std::path::{Component, Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
 use super::{Bundle, Key, Unit};
-use crate::disk::{digest, folder_of, write_atomically};
+use crate::disk::{digest, write_atomically};
 use crate::{Error, Result};
 
 /// Covers the manifest, the plans, the kernels' arguments and the packed layout.
 const VERSION: u64 = 1;
-const MANIFEST: &str = "manifest.json";
+pub(super) const MANIFEST: &str = "manifest.json";
 const MANIFEST_LIMIT: u64 = 64 << 20;
 
 #[derive(Serialize, Deserialize)]
@@ -23,18 +23,18 @@ struct Manifest {
 }
 
 #[derive(Serialize, Deserialize)]
-struct Entry {
+pub(super) struct Entry {
     #[serde(flatten)]
-    key: Key,
-    plan: serde_json::Value,
-    source: File,
-    binary: Option<File>,
+    pub key: Key,
+    pub plan: serde_json::Value,
+    pub source: File,
+    pub binary: Option<File>,
 }
 
 #[derive(Serialize, Deserialize)]
-struct File {
-    name: String,
-    sha256: String,
+pub(super) struct File {
+    pub name: String,
+    pub sha256: String,
 }
 
 impl Bundle {
@@ -49,75 +49,23 @@ impl Bundle {
         Ok(Self { units: read_entries(folder)?.into_iter().map(read_unit).collect::<Result<_>>()? })
     }
 
-    /// Writes the bundle into a folder, in place of any bundle there. Other files stay.
-    pub fn save(&self, folder: impl AsRef<Path>) -> Result<()> {
-        let folder = folder.as_ref();
-        if folder.exists() {
-            return self.replace_in(folder);
-        }
-        // A new folder appears whole or not at all.
-        let parent = folder_of(folder);
-        std::fs::create_dir_all(parent).map_err(Error::io(parent))?;
-        let staging = tempfile::tempdir_in(parent).map_err(Error::io(parent))?;
-        let staged = staging.path().join("bundle");
-        std::fs::create_dir(&staged).map_err(Error::io(folder))?;
-        self.write(&staged)?;
-        match std::fs::rename(staged, folder) {
-            Err(_) if folder.is_dir() => self.replace_in(folder),
-            renamed => renamed.map_err(Error::io(folder)),
-        }
-    }
-
-    fn replace_in(&self, folder: &Path) -> Result<()> {
-        // Two builds into one folder take turns.
-        let lock = std::fs::File::open(folder).map_err(Error::io(folder))?;
-        lock.lock().map_err(Error::io(folder))?;
-        let manifest = folder.join(MANIFEST);
-        let ours = |json: serde_json::Value| json["generator"].as_str().is_some_and(|name| name.starts_with("ftgen"));
-        if manifest.exists() && read_json(folder).is_ok_and(|json| !ours(json)) {
-            return Err(Error::Input(format!("{} is not ftgen's; choose another folder", manifest.display())));
-        }
-        let old = read_entries(folder).unwrap_or_default();
-        let new = self.write(folder)?;
-        for stale in old.iter().flat_map(Entry::files) {
-            if stale.is_local() && !new.iter().flat_map(Entry::files).any(|file| file.name == stale.name) {
-                let _ = std::fs::remove_file(folder.join(&stale.name));
-            }
-        }
-        Ok(())
-    }
-
-    fn write(&self, folder: &Path) -> Result<Vec<Entry>> {
-        let write_unit = |unit: &Unit| {
-            let write = |extension: &str, bytes: &[u8]| {
-                let name = format!("{}.{extension}", unit.key.name());
-                write_atomically(&folder.join(&name), bytes).map(|()| File { name, sha256: digest(bytes) })
-            };
-            let (source, binary) = unit.key.extensions();
-            let source = write(source, unit.source.as_bytes())?;
-            let binary = unit.binary.as_ref().map(|bytes| write(binary, bytes)).transpose()?;
-            Ok(Entry { key: unit.key.clone(), plan: unit.plan.clone(), source, binary })
-        };
-        let entries = self.units.iter().map(write_unit).collect::<Result<Vec<_>>>()?;
-        // Through text, so that the checksum sees floats as a reader will parse them.
-        let text = serde_json::to_string(&entries).expect("entries have only plain data");
-        let units = serde_json::from_str(&text).expect("the text was just written");
-        let generator = concat!("ftgen ", env!("CARGO_PKG_VERSION")).to_owned();
-        let manifest = Manifest { version: VERSION, generator, sha256: checksum(&units), units };
-        let text = serde_json::to_string_pretty(&manifest).expect("a manifest has only plain data");
-        write_atomically(&folder.join(MANIFEST), (text + "\n").as_bytes())?;
-        Ok(entries)
+    /// The files of the bundle in a folder, as far as its manifest can be read.
+    #[doc(hidden)]
+    pub fn files(folder: &Path) -> Vec<PathBuf> {
+        let entries = read_entries(folder).unwrap_or_default();
+        let names = entries.iter().flat_map(Entry::files).map(|file| file.name.as_str());
+        names.chain([MANIFEST]).map(|name| folder.join(name)).collect()
     }
 }
 
 impl Entry {
-    fn files(&self) -> impl Iterator<Item = &File> {
+    pub fn files(&self) -> impl Iterator<Item = &File> {
         [&self.source].into_iter().chain(&self.binary)
     }
 }
 
 impl File {
-    fn is_local(&self) -> bool {
+    pub fn is_local(&self) -> bool {
         matches!(Path::new(&self.name).components().collect::<Vec<_>>()[..], [Component::Normal(_)])
     }
 
@@ -145,7 +93,7 @@ fn read_json(folder: &Path) -> Result<serde_json::Value> {
     serde_json::from_slice(text).map_err(|error| damaged(folder, format!("{MANIFEST}: {error}")))
 }
 
-fn read_entries(folder: &Path) -> Result<Vec<Entry>> {
+pub(super) fn read_entries(folder: &Path) -> Result<Vec<Entry>> {
     let json = read_json(folder)?;
     if let Some(version) = json["version"].as_u64().filter(|&version| version > VERSION) {
         return Err(Error::Bundle(format!(
@@ -159,6 +107,16 @@ fn read_entries(folder: &Path) -> Result<Vec<Entry>> {
         return Err(damaged(folder, format!("the version or the checksum of {MANIFEST} does not match")));
     }
     serde_json::from_value(manifest.units).map_err(unreadable)
+}
+
+pub(super) fn write_manifest(folder: &Path, entries: &[Entry]) -> Result<()> {
+    // Through text, so that the checksum sees floats as a reader will parse them.
+    let text = serde_json::to_string(entries).expect("entries have only plain data");
+    let units = serde_json::from_str(&text).expect("the text was just written");
+    let generator = concat!("ftgen ", env!("CARGO_PKG_VERSION")).to_owned();
+    let manifest = Manifest { version: VERSION, generator, sha256: checksum(&units), units };
+    let text = serde_json::to_string_pretty(&manifest).expect("a manifest has only plain data");
+    write_atomically(&folder.join(MANIFEST), (text + "\n").as_bytes())
 }
 
 fn checksum(units: &serde_json::Value) -> String {

@@ -2,6 +2,7 @@
 
 mod files;
 mod key;
+mod save;
 
 pub use key::{Family, Key, Problem};
 use serde::de::DeserializeOwned;
@@ -52,7 +53,7 @@ impl Bundle {
                 let (family, wanted) = (family.name(), targets.join(" or "));
                 format!(
                     "the bundle is for another processor: it has no {family} kernels for {wanted}, and was built for \
-                     {built}; run `ftgen build` with --cpu or --gpu"
+                     {built}; build one that has them, with `ftgen build --cpu` or `--gpu`"
                 )
             } else {
                 let built = list(keys().map(|key| key.problem.to_string()).collect());

@@ -33,6 +33,8 @@ struct Api {
     compile: unsafe extern "C" fn(Program, c_int, Texts) -> Status,
     destroy: unsafe extern "C" fn(&mut Program) -> Status,
     describe: extern "C" fn(Status) -> *const c_char,
+    /// Since NVRTC 12.8.
+    set_flow_callback: Option<unsafe extern "C" fn(Program, extern "C" fn(usize, usize) -> c_int, usize) -> Status>,
     cubin: Getter,
     ptx: Getter,
     log: Getter,
@@ -50,6 +52,7 @@ impl Api {
                 compile: *library.get("nvrtcCompileProgram").ok()?,
                 destroy: *library.get("nvrtcDestroyProgram").ok()?,
                 describe: *library.get("nvrtcGetErrorString").ok()?,
+                set_flow_callback: library.get("nvrtcSetFlowCallback").ok().map(|function| *function),
                 cubin: (*library.get("nvrtcGetCUBINSize").ok()?, *library.get("nvrtcGetCUBIN").ok()?),
                 ptx: (*library.get("nvrtcGetPTXSize").ok()?, *library.get("nvrtcGetPTX").ok()?),
                 log: (*library.get("nvrtcGetProgramLogSize").ok()?, *library.get("nvrtcGetProgramLog").ok()?),
@@ -85,6 +88,7 @@ impl Api {
             if status != 0 {
                 return Err(describe(status).into());
             }
+            self.set_flow_callback.inspect(|set| _ = set(program, is_interrupted, 0));
             let status = (self.compile)(program, options.len() as c_int, options.as_ptr());
             let get = |(size_of, copy): Getter| {
                 let mut size = 0;
@@ -101,6 +105,10 @@ impl Api {
             image.ok_or_else(|| format!("{}\n{log}", describe(status)))
         }
     }
+}
+
+extern "C" fn is_interrupted(_: usize, _: usize) -> c_int {
+    crate::interrupt::check().is_err().into()
 }
 
 /// The major version of CUDA that the driver has. It loads no code from a later one.

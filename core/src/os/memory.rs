@@ -1,9 +1,12 @@
 //! Host memory for weights and workspaces.
 
+use std::fs::File;
+use std::io::{self, Write};
 use std::ops::{Deref, DerefMut, Range};
+use std::os::fd::FromRawFd;
 use std::sync::Once;
 
-use memmap2::{Advice, MmapMut};
+use memmap2::{Advice, Mmap, MmapMut, MmapOptions};
 
 use super::topology::{System, mask_of};
 use crate::{Error, Result};
@@ -45,6 +48,35 @@ impl HostMemory {
         }
         Ok(memory)
     }
+}
+
+/// A copy of machine code that can be run.
+pub fn executable(code: &[u8]) -> io::Result<Mmap> {
+    let mut memory = MmapMut::map_anon(code.len())?;
+    memory.copy_from_slice(code);
+    #[cfg(target_arch = "aarch64")]
+    {
+        unsafe extern "C" {
+            fn __clear_cache(start: *const u8, end: *const u8);
+        }
+        let range = memory.as_ptr_range();
+        // SAFETY: the range is mapped. Arm's instruction cache does not see stores by itself.
+        unsafe { __clear_cache(range.start, range.end) };
+    }
+    memory.make_exec().or_else(|_| executable_file(code))
+}
+
+/// Where memory that has been writable may never run, as under systemd's `MemoryDenyWriteExecute`, a file still may.
+fn executable_file(code: &[u8]) -> io::Result<Mmap> {
+    // SAFETY: the name ends in NUL, and the new descriptor is ours alone.
+    let mut file = match unsafe { libc::memfd_create(c"ftgen-kernels".as_ptr(), libc::MFD_CLOEXEC) } {
+        -1 => return Err(io::Error::last_os_error()),
+        // SAFETY: as above.
+        descriptor => unsafe { File::from_raw_fd(descriptor) },
+    };
+    file.write_all(code)?;
+    // SAFETY: the file has no name, and is closed after this.
+    unsafe { MmapOptions::new().map_exec(&file) }
 }
 
 /// Gives the whole pages within `bytes` back to the system. Those of a mapped file are read again when they are next

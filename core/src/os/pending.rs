@@ -12,7 +12,7 @@ use tempfile::{Builder, TempPath};
 
 use crate::disk::folder_of;
 
-const PREFIX: &str = ".ftgen-pack";
+const PREFIX: &str = ".ftgen-pending";
 
 pub struct PendingFile {
     pub file: File,
@@ -33,8 +33,15 @@ impl PendingFile {
         Ok(Self { file, name: Some(name) })
     }
 
+    /// A file that is replaced passes its mode on.
     pub fn finish(self, target: &Path) -> io::Result<()> {
+        if let Ok(old) = target.metadata() {
+            self.file.set_permissions(old.permissions())?;
+        }
         self.file.sync_all()?;
+        if self.name.is_none() && link(&self.file, target).is_ok() {
+            return Ok(());
+        }
         // A link cannot replace a file, so it takes another name first.
         let link = || Builder::new().prefix(PREFIX).make_in(folder_of(target), |name| link(&self.file, name));
         let name = self.name.map_or_else(|| link().map(|linked| linked.into_temp_path()), Ok)?;

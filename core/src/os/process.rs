@@ -3,6 +3,8 @@
 use std::ffi::{CStr, OsStr, c_void};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::sync::Once;
+use std::sync::atomic::{AtomicU32, Ordering};
 
 pub use libloading::os::unix::Library;
 
@@ -51,6 +53,18 @@ pub fn program() -> Library {
 pub fn at_exit(handler: extern "C" fn()) {
     // SAFETY: a library's handlers run before it is unloaded.
     unsafe { libc::atexit(handler) };
+}
+
+/// How many forks lie between this process and the one that first called this. Threads do not survive one.
+pub fn forks() -> u32 {
+    static FORKS: AtomicU32 = AtomicU32::new(0);
+    static COUNTING: Once = Once::new();
+    extern "C" fn in_child() {
+        FORKS.fetch_add(1, Ordering::Relaxed);
+    }
+    // SAFETY: the handler only counts, and the C library forgets it if we are unloaded.
+    COUNTING.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(in_child)) });
+    FORKS.load(Ordering::Relaxed)
 }
 
 /// Lets a closed pipe end the process. Rust ignores that signal, which would make `ftgen emit | head` panic.

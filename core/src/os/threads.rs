@@ -1,16 +1,45 @@
 //! Where threads run, and how they sleep.
 
+use std::ffi::c_int;
 use std::os::unix::thread::JoinHandleExt;
 use std::sync::Once;
 use std::sync::atomic::AtomicU32;
 use std::thread::JoinHandle;
 
+use super::process::{Library, loaded_library, mapped_files};
 use super::topology::mask_of;
 
 /// The logical CPU that this thread is on.
 pub fn current_cpu() -> usize {
     // SAFETY: the call has no arguments. It reads memory that the kernel shares.
     unsafe { libc::sched_getcpu() as usize }
+}
+
+/// The CPUs over which an OpenMP runtime spreads its threads, if it has been told to bind them. It then keeps the main
+/// thread to one of them, so that thread's affinity is no longer the process's.
+pub fn openmp_places() -> Vec<usize> {
+    let binds = ["OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY"];
+    if binds.iter().all(|name| std::env::var_os(name).is_none()) {
+        return Vec::new();
+    }
+    let places = |library: Library| {
+        // SAFETY: these are the signatures of OpenMP 4.5, and each list has room for its place's CPUs.
+        unsafe {
+            let count = library.get::<extern "C" fn() -> c_int>("omp_get_num_places").ok()?;
+            let size = library.get::<extern "C" fn(c_int) -> c_int>("omp_get_place_num_procs").ok()?;
+            let list = library.get::<unsafe extern "C" fn(c_int, *mut c_int)>("omp_get_place_proc_ids").ok()?;
+            let cpus = |place| {
+                let mut cpus = vec![0; size(place) as usize];
+                list(place, cpus.as_mut_ptr());
+                cpus
+            };
+            Some((0..count()).flat_map(cpus).map(|cpu| cpu as usize).collect::<Vec<_>>())
+        }
+    };
+    let mut runtimes = mapped_files();
+    runtimes.retain(|file| file.file_name().is_some_and(|name| name.to_string_lossy().contains("omp")));
+    runtimes.dedup();
+    runtimes.iter().filter_map(|file| places(loaded_library(file)?)).flatten().collect()
 }
 
 /// Keeps the calling thread to `cpus`.

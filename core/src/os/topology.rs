@@ -32,6 +32,9 @@ impl System {
         // SAFETY: the size is the mask's. On failure it stays empty.
         unsafe { libc::sched_getaffinity(0, size_of_val(&mask), mask.as_mut_ptr().cast()) };
         let mut allowed: Vec<_> = (0..MOST_CPUS).filter(|cpu| mask[cpu / 64] >> (cpu % 64) & 1 == 1).collect();
+        allowed.extend(super::threads::openmp_places());
+        allowed.sort_unstable();
+        allowed.dedup();
         if allowed.is_empty() {
             allowed.extend(0..std::thread::available_parallelism().map_or(1, usize::from));
         }
@@ -121,6 +124,21 @@ impl System {
         };
         let machine = entry(&self.read("proc/meminfo"), "MemAvailable:").map(|kib| kib << 10);
         self.cgroups("memory").into_iter().filter_map(room).chain(machine).min()
+    }
+
+    /// The clock ticks for which the allowed CPUs have run anything but this process and its ended children, or have
+    /// been taken away by a hypervisor. Only differences mean something.
+    pub fn ticks_of_others(&self) -> i64 {
+        let sum = |line: &str, columns: &[usize]| -> i64 {
+            let fields: Vec<_> = line.split_whitespace().collect();
+            columns.iter().filter_map(|&column| fields.get(column)?.parse::<i64>().ok()).sum()
+        };
+        let (machine, own) = (self.read("proc/stat"), self.read("proc/self/stat"));
+        let lines = machine.lines().filter_map(|line| line.strip_prefix("cpu")?.split_once(' '));
+        let allowed = lines.filter(|(cpu, _)| cpu.parse().is_ok_and(|cpu| self.allowed.contains(&cpu)));
+        // User, nice, system and steal; then the user and system times after the command's name.
+        let all: i64 = allowed.map(|(_, ticks)| sum(ticks, &[0, 1, 2, 7])).sum();
+        all - sum(own.rsplit(')').next().unwrap_or_default(), &[11, 12, 13, 14])
     }
 
     /// The processor's name. Arm processors give only their maker's and part's numbers.

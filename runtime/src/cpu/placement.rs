@@ -29,6 +29,11 @@ impl Seating {
     pub fn threads(&self) -> usize {
         self.cpus.len()
     }
+
+    /// Runs a piece of loading, whose parallel iterators then use these seats.
+    pub fn load<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {
+        ftgen_core::workers::run_on(self.threads(), &self.cpus.concat(), work)
+    }
 }
 
 impl From<&Options> for Placement {

@@ -12,6 +12,8 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
+use ftgen_core::interrupt;
+use ftgen_core::os::process::forks;
 use ftgen_core::os::threads::{bind, current_cpu, sleep_while, wake_all};
 
 use super::openmp::OpenMp;
@@ -39,6 +41,8 @@ pub struct Pool {
     seating: Seating,
     /// Runs the jobs in place of workers.
     borrowed: Option<OpenMp>,
+    /// When the workers were started.
+    forks: u32,
 }
 
 /// A thread's view of the running job.
@@ -70,7 +74,7 @@ unsafe impl Sync for Door {}
 // SAFETY: as above.
 unsafe impl Send for Door {}
 
-/// What a thread unwinds with when it leaves a job in which another has panicked.
+/// What a thread unwinds with when it leaves a job that has failed.
 struct Abandoned;
 
 impl Pool {
@@ -80,9 +84,11 @@ impl Pool {
 
     /// A pool of the process's OpenMP threads, or else a new one that says why.
     pub fn borrow_openmp(placement: &Placement) -> Result<Self> {
-        let Some(openmp) = OpenMp::find() else {
+        // In a forked child, GCC's runtime would wait for the parent's threads.
+        let Some(openmp) = OpenMp::find().filter(|_| forks() == 0) else {
             let mut seating = placement.resolve()?;
-            seating.notes.push("the CPU kernels have their own threads: no OpenMP runtime is loaded".into());
+            let why = if forks() == 0 { "no OpenMP runtime is loaded" } else { "OpenMP's do not survive a fork" };
+            seating.notes.push(format!("the CPU kernels have their own threads: {why}"));
             return Self::start(seating, None);
         };
         if placement.cores.is_some() || placement.rank.is_some() {
@@ -103,14 +109,21 @@ impl Pool {
             panic: Mutex::new(None),
             stopping: AtomicBool::new(false),
         });
-        let mut pool = Self { shared, workers: Vec::new(), seating, borrowed };
+        let mut pool = Self { shared, workers: Vec::new(), seating, borrowed, forks: forks() };
         for index in (1..pool.threads()).filter(|_| borrowed.is_none()) {
             let shared = pool.shared.clone();
             let builder = std::thread::Builder::new().name(format!("ftgen-cpu-{index}")).stack_size(STACK_BYTES);
-            let worker = builder.spawn(move || shared.serve(index));
-            let worker = worker.map_err(|cause| Error::Unavailable(format!("cannot start a thread: {cause}")))?;
-            bind(&worker, &pool.seating.cpus[index]);
-            pool.workers.push(worker);
+            match builder.spawn(move || shared.serve(index)) {
+                Ok(worker) => {
+                    bind(&worker, &pool.seating.cpus[index]);
+                    pool.workers.push(worker);
+                }
+                Err(cause) => {
+                    pool.seating.notes.push(format!("only {index} of {} threads could start: {cause}", pool.threads()));
+                    pool.seating.cpus.truncate(index);
+                    break;
+                }
+            }
         }
         Ok(pool)
     }
@@ -154,6 +167,9 @@ impl Pool {
 
     /// The same on some of the threads, or on an engine's.
     pub fn run_on(&mut self, threads: Threads, job: impl Fn(&Worker) + Sync) -> Result<()> {
+        if self.forks != forks() {
+            *self = Self::start(self.seating.clone(), None)?;
+        }
         let count = self.count(threads)?;
         match (threads.team, self.borrowed) {
             (Some(team), _) => self.shared.run_on_team(team, count, &job),
@@ -164,8 +180,10 @@ impl Pool {
             return Ok(());
         }
         self.shared.failed.store(false, Relaxed);
-        let message = self.shared.panic.lock().unwrap_or_else(PoisonError::into_inner).take().unwrap_or_default();
-        Err(Error::Worker(format!("a CPU worker panicked: {message}")))
+        match self.shared.panic.lock().unwrap_or_else(PoisonError::into_inner).take() {
+            Some(message) => Err(Error::Worker(format!("a CPU worker panicked: {message}"))),
+            None => Err(Error::Interrupted),
+        }
     }
 
     fn run_on_workers(&mut self, threads: usize, job: &Job) {
@@ -189,6 +207,10 @@ impl Pool {
 
 impl Drop for Pool {
     fn drop(&mut self) {
+        if self.forks != forks() {
+            // The workers are the parent's.
+            return std::mem::forget(std::mem::take(&mut self.workers));
+        }
         self.shared.stopping.store(true, SeqCst);
         self.shared.door.0.epoch.fetch_add(2, SeqCst);
         wake_all(&self.shared.door.0.epoch);
@@ -271,6 +293,16 @@ impl Worker<'_> {
     /// Below the job's number of threads. Among the pool's own, 0 is the caller.
     pub fn index(&self) -> usize {
         self.index
+    }
+
+    /// Between tasks: unwinds if the job has failed, or if this thread's caller wants it to stop.
+    pub fn leave_if_stopped(&self) {
+        if interrupt::check().is_err() {
+            self.shared.failed.store(true, Release);
+        }
+        if self.shared.failed.load(Relaxed) {
+            resume_unwind(Box::new(Abandoned));
+        }
     }
 
     /// Waits for the result of tasks that others have claimed. Unwinds if one of them has panicked.

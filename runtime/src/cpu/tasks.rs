@@ -19,6 +19,8 @@ use super::pool::{Padded, Worker};
 
 /// No task is held.
 const IDLE: usize = usize::MAX;
+/// A shorter step ends soon anyway, and its tasks are too small for a look at the clock.
+const INTERRUPTIBLE_ROUTES: usize = 64;
 
 /// For each thread, the first task that it has claimed and not ended. A plain store publishes it: a shared counter of
 /// ended tasks would stall the thread, and its prefetches, for a trip across the chip.
@@ -106,6 +108,9 @@ impl<'a> Tasks<'a> {
         let (mut claim, mut ended, mut streaming) = (self.claim(0), 0, false);
         while let Some(number) = claim.next() {
             held.store(number, Release);
+            if self.batch.routes.len() >= INTERRUPTIBLE_ROUTES {
+                worker.leave_if_stopped();
+            }
             let task = self.task(number);
             // A task that reads weights prefetches the next one's, so that one is claimed before this one begins.
             let weights = self.weights(task);

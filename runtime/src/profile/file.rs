@@ -3,11 +3,12 @@
 use std::fs::File;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
+use std::sync::Once;
 
 use serde::Serialize;
 use serde_json::Value;
 
-use super::{Profile, log_once};
+use super::Profile;
 use crate::{Error, Result, disk};
 
 const VERSION: u64 = 1;
@@ -32,9 +33,15 @@ impl Profile {
     pub fn load_from(path: &Path) -> Self {
         let loaded = read(path).and_then(|profile| profile.or_else(|_| lock(path).and_then(|_lock| recover(path))));
         loaded.unwrap_or_else(|error| {
-            log_once(format!("the profile is not used: {error}"));
+            static WARNING: Once = Once::new();
+            WARNING.call_once(|| tracing::warn!("the profile is not used: {error}"));
             Self::default()
         })
+    }
+
+    /// Fails where [`Profile::update`] would, and stores nothing.
+    pub fn check_writable() -> Result<()> {
+        lock(&Self::path()).and_then(|_lock| recover(&Self::path())).map(drop)
     }
 
     pub fn update(change: impl FnOnce(&mut Self)) -> Result<()> {

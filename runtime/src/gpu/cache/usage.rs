@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use ftgen_core::output::Output;
 use serde::{Deserialize, Serialize};
 
 use super::CachedLayer;
@@ -16,9 +17,9 @@ struct Usage {
     uses: Vec<Vec<u64>>,
 }
 
-pub fn write(path: &Path, uses: Vec<Vec<u64>>) -> Result<()> {
+pub fn write(output: Output, uses: Vec<Vec<u64>>) -> Result<()> {
     let text = serde_json::to_vec(&Usage { version: VERSION, uses }).expect("numbers always serialize");
-    crate::disk::write_atomically(path, &text)
+    output.write(&text)
 }
 
 pub fn read(path: &Path, layers: &[CachedLayer]) -> Result<Vec<Vec<u64>>> {

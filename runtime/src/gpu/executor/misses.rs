@@ -49,11 +49,8 @@ impl MissPolicy {
         }
         let Some(refusal) = refusals.first() else { return Ok((policy, proved)) };
 
+        policy.give_some_back();
         if policy.sharing.is_none() {
-            // Makes room under the quota for the staging buffer.
-            if let Some(last) = policy.pinned.iter_mut().rfind(|layer| layer.is_some()) {
-                *last = None;
-            }
             proved = proof::choose(kernels, Some(options.wait))?;
             policy.staging = Some(Staging::new(kernels, host, proved.wait.unwrap_or_default(), options)?);
         }
@@ -61,6 +58,18 @@ impl MissPolicy {
         let fate = if policy.staging.is_some() { "go through a staging buffer" } else { "run on the CPU" };
         policy.note = Some(format!("{count} of {all} layers are not pinned, so their misses {fate} ({refusal})"));
         Ok((policy, proved))
+    }
+
+    /// A quota that stopped us, such as WSL2's, would stop the engine's own pinning too, and our staging buffer's.
+    fn give_some_back(&mut self) {
+        const MOST_BYTES: usize = 3 << 30;
+        let bytes = |layer: &Arc<Pinned>| layer.records.bytes().len();
+        let mut owed = MOST_BYTES.min(self.pinned.iter().flatten().map(bytes).sum::<usize>() / 8);
+        for layer in self.pinned.iter_mut().rev() {
+            if owed > 0 {
+                owed = owed.saturating_sub(layer.take().as_ref().map_or(0, bytes));
+            }
+        }
     }
 
     /// For a layer that can miss.

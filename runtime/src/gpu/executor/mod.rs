@@ -319,8 +319,8 @@ impl GpuExecutor {
     }
 
     /// Writes how often each expert has been routed to, for [`Options::usage`].
-    pub fn save_usage(&mut self, path: &std::path::Path) -> Result<()> {
-        super::cache::usage::write(path, self.cached()?.slots.uses()?)
+    pub fn save_usage(&mut self, output: ftgen_core::output::Output) -> Result<()> {
+        super::cache::usage::write(output, self.cached()?.slots.uses()?)
     }
 
     /// Starts the self-tuning split from a measured share of the misses for the link.
