@@ -21,6 +21,8 @@ pub enum CheckpointError {
     /// The hub could not be reached, or refused.
     #[error("{0}")]
     Hub(String),
+    #[error("interrupted")]
+    Interrupted,
     #[error("{}: {cause}", path.display())]
     Io { path: PathBuf, cause: std::io::Error },
 }
@@ -39,7 +41,17 @@ impl From<FormatError> for CheckpointError {
 
 impl From<CheckpointError> for ftgen_core::Error {
     fn from(error: CheckpointError) -> Self {
-        Self::Model(error.to_string())
+        if matches!(error, CheckpointError::Interrupted) { Self::Interrupted } else { Self::Model(error.to_string()) }
+    }
+}
+
+impl From<ftgen_core::Error> for CheckpointError {
+    fn from(error: ftgen_core::Error) -> Self {
+        match error {
+            ftgen_core::Error::Interrupted => Self::Interrupted,
+            ftgen_core::Error::Io { path, cause } => Self::Io { path, cause },
+            error => Self::BadOptions(error.to_string()),
+        }
     }
 }
 

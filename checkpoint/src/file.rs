@@ -1,22 +1,29 @@
 //! Where a checkpoint's bytes are: on disk, in the hub, or in the caller's memory.
 
 use std::borrow::Cow;
-use std::fs::File;
-use std::io::ErrorKind;
-use std::os::unix::fs::FileExt;
+use std::fs::{File, Metadata};
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use crate::error::{error, require};
 use crate::{CheckpointError, Result};
 
 /// The most shards that a checkpoint may have.
 pub(crate) const MAX_SHARDS: usize = 4096;
+/// Files past these are opened for each read, since a process may usually have only 1,024.
+const MOST_KEPT_OPEN: usize = 256;
+
+static KEPT_OPEN: AtomicUsize = AtomicUsize::new(0);
 
 /// A folder of a checkpoint's files.
 pub(crate) trait Folder: Sync {
     /// `None` if there is no such file.
     fn find(&self, name: &str) -> Result<Option<Arc<dyn Data>>>;
+
+    /// Its files' names, sorted.
+    fn names(&self) -> Result<Vec<String>>;
 
     /// A file that the checkpoint names.
     fn shard(&self, name: &str) -> Result<Arc<dyn Data>> {
@@ -43,7 +50,7 @@ pub(crate) trait Data: Send + Sync {
     /// The range has been packed.
     fn release(&self, _range: std::ops::Range<usize>) {}
 
-    /// Where it lies on this machine, if it does.
+    /// Where it lies on this machine, or will once it is downloaded.
     fn path(&self) -> Option<&Path> {
         None
     }
@@ -92,12 +99,22 @@ impl Folder for LocalFolder {
         let is_there = path.is_symlink() || path.try_exists().map_err(CheckpointError::io(&path))?;
         Ok(if is_there { Some(Arc::new(LocalFile::open(&path)?)) } else { None })
     }
+
+    fn names(&self) -> Result<Vec<String>> {
+        let entries = self.0.read_dir().map_err(CheckpointError::io(&self.0))?;
+        let names = entries.filter_map(|entry| entry.ok()?.file_name().into_string().ok());
+        // macOS leaves a hidden twin of each file on foreign disks.
+        let mut names: Vec<_> = names.filter(|name| !name.starts_with('.')).collect();
+        names.sort();
+        Ok(names)
+    }
 }
 
 pub(crate) struct LocalFile {
     path: PathBuf,
-    pub file: File,
-    len: u64,
+    kept: Option<File>,
+    /// As it was opened.
+    metadata: Metadata,
 }
 
 impl LocalFile {
@@ -106,16 +123,41 @@ impl LocalFile {
         let dangles = path.is_symlink() && !path.exists();
         require!(!dangles, NotFound, "{} is a link to a missing file; is its download unfinished?", path.display());
         // Opening a pipe would wait for a writer.
-        let metadata = path.metadata().map_err(&io)?;
-        require!(metadata.is_file(), Malformed, "{} is not a regular file", path.display());
-        Ok(Self { path: path.to_owned(), file: File::open(path).map_err(io)?, len: metadata.len() })
+        require!(path.metadata().map_err(&io)?.is_file(), Malformed, "{} is not a regular file", path.display());
+        let file = File::open(path).map_err(&io)?;
+        let (metadata, path) = (file.metadata().map_err(&io)?, std::path::absolute(path).map_err(&io)?);
+        let one_more = |kept| (kept < MOST_KEPT_OPEN).then_some(kept + 1);
+        let kept = KEPT_OPEN.fetch_update(Ordering::Relaxed, Ordering::Relaxed, one_more).ok().map(|_| file);
+        Ok(Self { path, kept, metadata })
+    }
+
+    /// Fails if the file has changed since it was opened, so that no model is a mixture of two.
+    pub fn with_file<T>(&self, read: impl FnOnce(&File) -> std::io::Result<T>) -> Result<T> {
+        let io = CheckpointError::io(&self.path);
+        let file = match &self.kept {
+            Some(file) => file,
+            None => &File::open(&self.path).map_err(&io)?,
+        };
+        let result = read(file);
+        let version = |of: &Metadata| (of.dev(), of.ino(), of.len(), of.mtime(), of.mtime_nsec());
+        let (now, path) = (file.metadata().map_err(&io)?, self.path.display());
+        require!(now.len() >= self.len(), Malformed, "{path} was truncated after it was opened");
+        require!(
+            version(&now) == version(&self.metadata),
+            Malformed,
+            "{path} changed while it was being read; run again"
+        );
+        result.map_err(io)
     }
 
     pub fn read_into(&self, offset: u64, bytes: &mut [u8]) -> Result<()> {
-        self.file.read_exact_at(bytes, offset).map_err(|cause| match cause.kind() {
-            ErrorKind::UnexpectedEof => error!(Malformed, "{} was truncated after it was opened", self.path.display()),
-            _ => CheckpointError::io(&self.path)(cause),
-        })
+        self.with_file(|file| file.read_exact_at(bytes, offset))
+    }
+}
+
+impl Drop for LocalFile {
+    fn drop(&mut self) {
+        KEPT_OPEN.fetch_sub(self.kept.is_some().into(), Ordering::Relaxed);
     }
 }
 
@@ -125,7 +167,7 @@ impl Data for LocalFile {
     }
 
     fn len(&self) -> u64 {
-        self.len
+        self.metadata.len()
     }
 
     fn read(&self, offset: u64, len: usize) -> Result<Cow<'_, [u8]>> {

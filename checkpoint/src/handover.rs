@@ -12,12 +12,11 @@ use serde_json::Value;
 
 use crate::config::Config;
 use crate::error::{error, require};
-use crate::family::UNKNOWN;
 use crate::intake::Intake;
 use crate::memory::NO_EXPERT_TENSOR;
 use crate::model::MAX_LAYERS;
+use crate::names::{Place, split_layer};
 use crate::quantization::Quantization;
-use crate::tensor::{Place, Tensor, split_layer};
 use crate::{CheckpointError, LayerConfig, MemoryTensor, Model, ModelOptions, Result, json};
 
 /// A smaller tensor would waste much of its last page.
@@ -30,17 +29,20 @@ pub struct Handover {
     config: Option<Config>,
     /// Of the layers that were declared one by one.
     quantizations: BTreeMap<usize, Option<Value>>,
+    options: ModelOptions,
 }
 
 impl Handover {
     /// With the layers of a `config.json`, or those of them that `layers` lists.
     pub fn from_config(text: &str, options: &ModelOptions, layers: Option<&[usize]>) -> Result<Self> {
         let config = Config::new(json::parse(text).map_err(|error| error.within("the configuration"))?)?;
-        let mut intake = Intake::of(config.outlines(options)?, config.family.unwrap_or(&UNKNOWN));
+        let mut intake = Intake::of(config.outlines(options)?, config.family().arrangement);
+        // An expert that the engine has forgotten must not pass for a pruned one.
+        intake.stated.widths = config.stated().widths;
         if let Some(numbers) = layers {
             intake.keep(numbers);
         }
-        Ok(Self { intake, config: Some(config), quantizations: BTreeMap::new() })
+        Ok(Self { intake, config: Some(config), quantizations: BTreeMap::new(), options: options.clone() })
     }
 
     pub fn declare(&mut self, number: usize, layer: &LayerConfig) -> Result<()> {
@@ -53,6 +55,9 @@ impl Handover {
 
     /// Whether a tensor of this name would be kept.
     pub fn wants(&self, name: &str) -> Result<bool> {
+        if self.options.ignores(name) {
+            return Ok(false);
+        }
         if self.intake.place_of(name)?.is_some() {
             return Ok(true);
         }
@@ -79,7 +84,7 @@ impl Handover {
     }
 
     pub fn push(&mut self, tensor: MemoryTensor) -> Result<()> {
-        if self.wants(&tensor.name)? { self.intake.push(tensor.checked()?) } else { Ok(()) }
+        if self.wants(&tensor.name)? { self.intake.push(tensor.checked()?).map(drop) } else { Ok(()) }
     }
 
     pub fn finish(self) -> Result<Model> {
@@ -88,20 +93,24 @@ impl Handover {
         let mut quantizations = BTreeMap::new();
         for number in self.intake.quantized_layers() {
             if let Some(config) = self.quantizations.get(&number).map_or(shared, Option::as_ref) {
-                quantizations.insert(number, Arc::new(Quantization::new(config)?));
+                quantizations.insert(number, Arc::new(Quantization::new(config, &self.options)?));
             }
         }
         let plans = self.intake.settle(|number| quantizations.get(&number).cloned().unwrap_or_default())?;
 
         // Experts without one of their biases would run, and be wrong.
-        let has_bias = |tensors: &Vec<(String, Tensor)>| tensors.iter().any(|(suffix, _)| suffix == "bias");
-        let biased = self.config.as_ref().and_then(|config| config.family).is_some_and(|family| family.biased);
-        let matrices = || plans.iter().flat_map(|(_, plan)| plan.matrices.values());
-        if let Some(tensors) =
-            matrices().find(|tensors| !has_bias(tensors)).filter(|_| biased && matrices().any(has_bias))
-        {
-            return Err(error!(NotFound, "a tensor is missing: {:?} has no bias beside it", tensors[0].1.name));
+        let biased = self.config.as_ref().is_some_and(|config| config.family().biased);
+        let matrices =
+            || plans.iter().flat_map(|(layer, _)| layer.spec.matrices().map(move |matrix| (layer.number, matrix)));
+        let has_some = biased && matrices().any(|(_, (_, matrix))| matrix.bias);
+        if let Some((layer, (projection, _))) = matrices().find(|(_, (_, matrix))| has_some && !matrix.bias) {
+            return Err(error!(
+                NotFound,
+                "a tensor is missing: layer {layer} has no bias for its {} matrix",
+                projection.name()
+            ));
         }
-        Model::from_plans(self.config.as_ref().map_or("memory", |config| &config.architecture), plans, Vec::new())
+        let architecture = self.config.as_ref().map_or("memory", |config| &config.architecture);
+        Model::from_plans(architecture, plans, Vec::new())?.with_adapter(&self.options)
     }
 }

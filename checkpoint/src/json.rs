@@ -32,16 +32,9 @@ pub(crate) fn starts_an_object(head: &[u8]) -> bool {
     decode(head).trim_start().starts_with('{')
 }
 
-/// UTF-8, or UTF-16 under its byte-order mark. No text that is kept needs more than ASCII.
-fn decode(bytes: &[u8]) -> String {
-    let wide = |units: &[u8], unit: fn([u8; 2]) -> u16| {
-        String::from_utf16_lossy(&units.as_chunks().0.iter().map(|&pair| unit(pair)).collect::<Vec<_>>())
-    };
-    match bytes {
-        [0xff, 0xfe, units @ ..] => wide(units, u16::from_le_bytes),
-        [0xfe, 0xff, units @ ..] => wide(units, u16::from_be_bytes),
-        [0xef, 0xbb, 0xbf, text @ ..] | text => String::from_utf8_lossy(text).into_owned(),
-    }
+/// UTF-8, unless a byte-order mark says otherwise.
+fn decode(bytes: &[u8]) -> std::borrow::Cow<'_, str> {
+    encoding_rs::UTF_8.decode(bytes).0
 }
 
 /// Python writes `NaN` and `Infinity` bare, which JSON forbids. As strings, [`number`] still reads them.
@@ -80,12 +73,37 @@ pub(crate) fn count(value: &Value) -> Option<usize> {
     number(value).filter(|number| *number >= 0.0 && number.fract() == 0.0).map(|number| number as usize)
 }
 
+/// Whether a value asks for anything: it is not null, false, zero or empty, nor made of such.
+pub(crate) fn is_set(value: &Value) -> bool {
+    match value {
+        Value::Null => false,
+        Value::Bool(flag) => *flag,
+        Value::Number(_) => value.as_f64() != Some(0.0),
+        Value::String(text) => !text.is_empty(),
+        Value::Array(items) => items.iter().any(is_set),
+        Value::Object(members) => members.values().any(is_set),
+    }
+}
+
+/// For a message.
+pub(crate) fn brief(value: &Value) -> String {
+    const MOST_CHARACTERS: usize = 60;
+    let text = value.to_string();
+    if text.chars().count() <= MOST_CHARACTERS { text } else { format!("{text:.MOST_CHARACTERS$}...") }
+}
+
+/// Every key and its value, at any depth.
+pub(crate) fn members(value: &Value) -> Vec<(&str, &Value)> {
+    match value {
+        Value::Object(object) => {
+            object.iter().flat_map(|(key, value)| [(key.as_str(), value)].into_iter().chain(members(value))).collect()
+        }
+        Value::Array(items) => items.iter().flat_map(members).collect(),
+        _ => Vec::new(),
+    }
+}
+
 /// Every value under this key, at any depth.
 pub(crate) fn values_under<'a>(value: &'a Value, key: &str) -> Vec<&'a Value> {
-    let (own, children): (_, Vec<_>) = match value {
-        Value::Object(object) => (object.get(key), object.values().collect()),
-        Value::Array(items) => (None, items.iter().collect()),
-        _ => return Vec::new(),
-    };
-    own.into_iter().chain(children.into_iter().flat_map(|child| values_under(child, key))).collect()
+    members(value).into_iter().filter(|(own, _)| *own == key).map(|(_, value)| value).collect()
 }

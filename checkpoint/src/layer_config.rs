@@ -2,7 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::family::Arrangement;
 use crate::intake::Declaration;
+use crate::options::Parameters;
 use crate::plan::{Expectation, Outline};
 use crate::{ModelOptions, Result};
 
@@ -19,12 +21,14 @@ pub struct LayerConfig {
     pub experts: usize,
     /// The usual routes per token.
     pub top_k: usize,
-    /// `silu`, `silu_clamped`, `silu_clamped_after`, `gpt_oss`, `gelu_tanh`, `relu` or `relu2`.
+    /// `silu`, `silu_clamped`, `silu_clamped_after`, `gpt_oss`, `soft_capped`, `gelu_tanh`, `relu` or `relu2`.
     pub activation: String,
     /// The slope of the `gpt_oss` gate.
     pub alpha: Option<f32>,
     /// Where a clamped activation clamps.
     pub limit: Option<f32>,
+    /// The soft caps of `soft_capped`, for the gate and for the up projection. The second may be 0, for none.
+    pub caps: Option<(f32, f32)>,
     /// The router's weight multiplies each expert's input instead of its output.
     #[serde(default)]
     pub weight_on_input: bool,
@@ -49,6 +53,7 @@ impl LayerConfig {
             activation: "silu".into(),
             alpha: None,
             limit: None,
+            caps: None,
             weight_on_input: false,
             quantization: None,
             transposed: false,
@@ -66,20 +71,32 @@ impl LayerConfig {
 
     pub(crate) fn declaration(&self) -> Result<Declaration> {
         let Self {
-            hidden, intermediate, experts, top_k, alpha, limit, weight_on_input, transposed, interleaved, ..
+            hidden,
+            intermediate,
+            experts,
+            top_k,
+            alpha,
+            limit,
+            caps,
+            weight_on_input,
+            transposed,
+            interleaved,
+            ..
         } = *self;
         let options =
-            ModelOptions { activation: Some(self.activation.clone()), alpha, limit, ..ModelOptions::default() };
+            ModelOptions { activation: Some(self.activation.clone()), alpha, limit, caps, ..ModelOptions::default() };
         let outline = Outline {
             hidden,
             intermediate: Some(intermediate),
             experts: Some(experts),
             top_k,
-            activation: options.choose_activation(Ok(ftgen_formats::Activation::Silu))?,
+            activation: options.choose_activation(Ok(ftgen_formats::Activation::Silu), &Parameters::default())?,
             weight_on_input,
             expectation: Expectation::Experts,
         };
         outline.geometry()?;
-        Ok(Declaration { outline, transposed, interleaved })
+        // Every name contains the empty one.
+        let arrangement = Arrangement { transposed: transposed.then_some(""), interleaved: interleaved.then_some("") };
+        Ok(Declaration { outline, arrangement })
     }
 }

@@ -4,8 +4,10 @@
 //!
 //! This crate is a part of ftgen. The stable interface is what `ftgen` and `ftgen-runtime` export.
 
+mod adapter;
 mod config;
 mod container;
+mod description;
 mod error;
 mod family;
 mod file;
@@ -13,11 +15,13 @@ mod gguf;
 mod handover;
 #[cfg(feature = "hub")]
 mod hub;
+mod hub_name;
 mod intake;
 mod json;
 mod layer_config;
 mod memory;
 mod model;
+mod names;
 mod open;
 mod options;
 mod packed;
@@ -27,15 +31,18 @@ mod quantization;
 mod reader;
 mod records;
 mod safetensors;
+mod stored;
 mod synthetic;
 mod tensor;
 
+pub use description::{Description, KvCache, OtherWeights, Provenance};
 pub use error::{CheckpointError, Result};
 pub use family::{FAMILIES, Family};
 pub use handover::Handover;
+pub use hub_name::HubName;
 pub use layer_config::LayerConfig;
 pub use memory::MemoryTensor;
 pub use model::{Layer, Model, describe_numbers};
-pub use options::{ACTIVATIONS, ModelOptions};
+pub use options::{ACTIVATIONS, ModelOptions, WRITERS};
 pub use presets::preset_names;
 pub use records::MappedLayer;

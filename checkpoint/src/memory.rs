@@ -5,10 +5,11 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use crate::error::{error, require};
-use crate::family::UNKNOWN;
+use crate::family::Arrangement;
 use crate::file::Data;
 use crate::intake::Intake;
 use crate::model::MAX_LAYERS;
+use crate::options::Parameters;
 use crate::plan::{Expectation, Outline};
 use crate::quantization::Quantization;
 use crate::tensor::{Kind, Tensor};
@@ -87,15 +88,19 @@ impl Model {
             intermediate: Some(intermediate),
             experts: Some(experts),
             top_k,
-            activation: options.choose_activation(Err(error!(BadOptions, "tensors in memory need an activation")))?,
+            activation: options.choose_activation(
+                Err(error!(BadOptions, "tensors in memory need an activation")),
+                &Parameters::default(),
+            )?,
             weight_on_input: options.weight_on_input,
             expectation: Expectation::Dense,
         };
-        let mut intake = Intake::of([outline; MAX_LAYERS], &UNKNOWN);
+        let mut intake = Intake::of([outline; MAX_LAYERS], Arrangement::default());
         for tensor in tensors {
             intake.push(tensor.checked()?)?;
         }
         require!(!intake.is_empty(), NotFound, "{NO_EXPERT_TENSOR}");
-        Self::from_plans("memory", intake.settle(|_| Arc::new(Quantization::implied()))?, Vec::new())
+        Self::from_plans("memory", intake.settle(|_| Arc::new(Quantization::implied()))?, Vec::new())?
+            .with_adapter(options)
     }
 }

@@ -1,10 +1,12 @@
 //! An opened model: its expert layers, and the way to their weights.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
+use ftgen_core::output::Inputs;
+use ftgen_core::{disk, workers};
 use ftgen_formats::{LayerSpec, RecordLayout};
 use rayon::prelude::*;
 
@@ -12,9 +14,22 @@ use crate::error::{error, require};
 use crate::file::Data;
 use crate::plan::Plan;
 use crate::records::PackedFile;
-use crate::{CheckpointError, MappedLayer, Result};
+use crate::{CheckpointError, Description, MappedLayer, Result};
 
 pub(crate) const MAX_LAYERS: usize = 1024;
+
+/// Parts of the names of a model folder's other files.
+const COMPANIONS: [&str; 9] = [
+    "config.json",
+    ".index.json",
+    "tokenizer",
+    "vocab.",
+    "merges.txt",
+    "_tokens",
+    "chat_template.",
+    "adapter_model.",
+    ".model",
+];
 
 /// A layer that has routed experts.
 #[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
@@ -29,6 +44,10 @@ pub struct Model {
     layers: Vec<Layer>,
     layouts: Vec<RecordLayout>,
     pub(crate) weights: Weights,
+    pub(crate) description: Description,
+    /// The files that it was read from, beside its shards.
+    pub(crate) sources: Vec<PathBuf>,
+    pub(crate) gguf_name: Option<String>,
 }
 
 pub(crate) enum Weights {
@@ -84,7 +103,23 @@ impl Model {
     pub(crate) fn new(architecture: &str, layers: Vec<Layer>, weights: Weights) -> Result<Self> {
         check_layers(architecture, &layers)?;
         let layouts = layers.iter().map(|layer| RecordLayout::new(&layer.spec)).collect();
-        Ok(Self { architecture: architecture.to_owned(), layers, layouts, weights })
+        Ok(Self {
+            architecture: architecture.to_owned(),
+            layers,
+            layouts,
+            weights,
+            description: Description::default(),
+            sources: Vec::new(),
+            gguf_name: None,
+        })
+    }
+
+    pub(crate) fn described(self, description: Description) -> Self {
+        Self { description, ..self }
+    }
+
+    pub fn description(&self) -> &Description {
+        &self.description
     }
 
     /// `model_type` or `general.architecture`. It comes from the checkpoint: treat it as data.
@@ -97,6 +132,16 @@ impl Model {
         matches!(self.weights, Weights::Synthetic { .. } | Weights::Packed(PackedFile { synthetic: true, .. }))
     }
 
+    pub fn is_packed(&self) -> bool {
+        matches!(self.weights, Weights::Packed(_))
+    }
+
+    /// For a GGUF model, its first shard: the name within its folder or repository, and the path on this machine.
+    pub fn gguf_file(&self) -> Option<(&str, &Path)> {
+        let Weights::Stored { shards, .. } = &self.weights else { return None };
+        Some((self.gguf_name.as_deref()?, shards.first()?.path()?))
+    }
+
     /// In rising order of their numbers; never empty.
     pub fn layers(&self) -> &[Layer] {
         &self.layers
@@ -106,7 +151,7 @@ impl Model {
         Ok(&self.layers[self.index_of(number)?])
     }
 
-    fn index_of(&self, number: usize) -> Result<usize> {
+    pub(crate) fn index_of(&self, number: usize) -> Result<usize> {
         self.layers.binary_search_by_key(&number, |layer| layer.number).map_err(|_| {
             let known = describe_numbers(self.layers.iter().map(|layer| layer.number));
             error!(NotFound, "layer {number} has no experts; the model's expert layers are {known}")
@@ -129,13 +174,31 @@ impl Model {
         files.iter().filter_map(|file| file.path()?.canonicalize().ok()).any(|own| own == path)
     }
 
+    /// What no output may replace: its shards, and the files beside them that models usually have.
+    pub fn own_files(&self) -> Inputs {
+        let shards: Vec<_> =
+            self.files((0..self.layers.len()).collect()).into_iter().filter_map(|file| file.path()).collect();
+        let is_folder_s = |shard: &&&Path| shard.extension().is_some_and(|extension| extension == "safetensors");
+        let beside = shards.first().filter(is_folder_s).and_then(|shard| disk::folder_of(shard).read_dir().ok());
+        let companions = beside
+            .into_iter()
+            .flatten()
+            .flatten()
+            .filter(|entry| COMPANIONS.iter().any(|part| entry.file_name().to_string_lossy().contains(part)));
+        let role = "a file of the model itself";
+        Inputs::default().with(role, &shards).with(role, &self.sources).with(role, companions.map(|entry| entry.path()))
+    }
+
     /// Downloads the files that these layers still lack, calling `progress(bytes so far, bytes in all)`. It is never
     /// called if nothing is lacking.
     pub fn download(&self, numbers: &[usize], progress: &(dyn Fn(u64, u64) + Sync)) -> Result<()> {
         let files = self.files(numbers.iter().map(|&number| self.index_of(number)).collect::<Result<_>>()?);
         let (total, done) = (files.iter().map(|file| file.missing_bytes()).sum(), AtomicU64::new(0));
         let advance = |bytes| progress(done.fetch_add(bytes, Ordering::Relaxed) + bytes, total);
-        files.par_iter().try_for_each(|file| file.download(&advance))
+        if files.iter().all(|file| file.missing_bytes() == 0) {
+            return files.iter().try_for_each(|file| file.download(&advance));
+        }
+        workers::run(|| files.par_iter().try_for_each(|file| file.download(&advance)))
     }
 
     /// Writes every byte of an expert's record, which has the size that the layer's [`RecordLayout`] gives. Holds a
@@ -157,7 +220,9 @@ impl Model {
                 plans[index].release(expert, spec.experts);
                 Ok(())
             }
-            Weights::Packed(file) => file.copy_record(index, layout, expert, record),
+            Weights::Packed(file) => file
+                .copy_record(index, layout, expert, record)
+                .map_err(|error| error.within(format_args!("expert {expert} of layer {number}"))),
         }
     }
 

@@ -1,6 +1,5 @@
 //! Works out what a model's name stands for.
 
-use std::collections::BTreeSet;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -13,7 +12,8 @@ use crate::model::Weights;
 use crate::plan::Expectation;
 use crate::presets::Preset;
 use crate::synthetic::synthetic;
-use crate::{CheckpointError, Model, ModelOptions, Result, gguf, json, packed, preset_names, safetensors};
+use crate::{CheckpointError, Description, HubName, Model, ModelOptions, Provenance, Result};
+use crate::{gguf, json, packed, preset_names, safetensors};
 
 impl Model {
     /// Opens a folder, a GGUF or packed file, a bare `config.json`, a preset or a hub id. Reads headers alone.
@@ -25,12 +25,33 @@ impl Model {
             Some(preset) => preset.open(options),
             None if path.is_dir() => open_folder(path, options),
             None if path.exists() || path.is_symlink() => open_file(path, options),
-            None => return open_remote(name, options),
+            None => open_remote(&HubName::parse(name).ok_or_else(|| unknown(name))?, options),
         };
-        model.and_then(|model| model.check_format(options)).map_err(|error| error.within(name))
+        model.and_then(|model| model.check_format(options)?.with_adapter(options)).map_err(|error| error.within(name))
     }
 
-    /// `--format` chooses synthetic weights' formats. Stored weights are never converted.
+    /// The names that open each model, if this one stands for a folder or a repository of several GGUF models.
+    pub fn choices(name: &str, options: &ModelOptions) -> Result<Vec<String>> {
+        let (folder, stem): (Box<dyn Folder>, _) = match HubName::parse(name) {
+            _ if Path::new(name).is_dir() => {
+                (Box::new(LocalFolder(name.into())), name.trim_end_matches('/').to_owned())
+            }
+            Some(hub @ HubName { file: None, tag: None, .. }) if !Path::new(name).exists() => {
+                (hub_folder(&hub, options)?, hub.repository)
+            }
+            _ => return Ok(Vec::new()),
+        };
+        // Not every mirror lists its files, and a model with a config.json needs no list.
+        let names = folder.names().unwrap_or_default();
+        let models = if names.iter().any(|name| name.ends_with(".safetensors")) {
+            Vec::new()
+        } else {
+            gguf::models_among(names)
+        };
+        Ok(models.iter().filter(|_| models.len() > 1).map(|model| format!("{stem}/{model}")).collect())
+    }
+
+    /// `format` chooses synthetic weights' formats. Stored weights are never converted.
     fn check_format(self, options: &ModelOptions) -> Result<Self> {
         let Some(wanted) = options.format.as_ref().filter(|_| !matches!(self.weights, Weights::Synthetic { .. }))
         else {
@@ -39,35 +60,34 @@ impl Model {
         match self.layers().iter().map(|layer| layer.spec.format_name()).find(|own| !own.eq_ignore_ascii_case(wanted)) {
             Some(own) => Err(error!(
                 BadOptions,
-                "its weights are {own} and run as stored; --format is for models without weights"
+                "its weights are {own} and run as stored; the option `format` is for models without weights"
             )),
             None => Ok(self),
         }
     }
 }
 
-fn file_names(folder: &Path, extension: &str) -> Result<Vec<String>> {
-    let entries = folder.read_dir().map_err(CheckpointError::io(folder))?;
-    let names = entries.filter_map(|entry| entry.ok()?.file_name().into_string().ok());
-    // macOS leaves a hidden twin of each file on foreign disks.
-    let names: BTreeSet<_> = names.filter(|name| name.ends_with(extension) && !name.starts_with('.')).collect();
-    Ok(names.into_iter().collect())
+fn unknown(name: &str) -> CheckpointError {
+    let presets = preset_names().collect::<Vec<_>>().join(", ");
+    let hint = if name.contains('/') { String::new() } else { format!(", and no preset; the presets are {presets}") };
+    error!(NotFound, "{name:?} is no file or folder{hint}")
 }
 
 fn holds_a_model(folder: &Path) -> bool {
-    folder.join(safetensors::CONFIG).exists() || file_names(folder, ".gguf").is_ok_and(|names| !names.is_empty())
+    let has_gguf = || LocalFolder(folder.to_owned()).names().is_ok_and(|names| !gguf::models_among(names).is_empty());
+    folder.join(safetensors::CONFIG).exists() || has_gguf()
 }
 
-fn open_folder(folder: &Path, options: &ModelOptions) -> Result<Model> {
-    let (shards, mut ggufs) = (file_names(folder, ".safetensors")?, file_names(folder, ".gguf")?);
-    ggufs.retain(|name| !name.starts_with("mmproj"));
-    ggufs.dedup_by(|a, b| gguf::shard_stem(a).is_some_and(|stem| gguf::shard_stem(b) == Some(stem)));
+fn open_folder(path: &Path, options: &ModelOptions) -> Result<Model> {
+    let folder = LocalFolder(path.to_owned());
+    let (shards, others): (Vec<_>, _) = folder.names()?.into_iter().partition(|name| name.ends_with(".safetensors"));
+    let ggufs = gguf::models_among(others);
     match &ggufs[..] {
-        [name] if shards.is_empty() => open_file(&folder.join(name), options).map_err(|error| error.within(name)),
+        [name] if shards.is_empty() => open_file(&path.join(name), options).map_err(|error| error.within(name)),
         [_, _, ..] if shards.is_empty() => {
             Err(error!(BadOptions, "it holds several GGUF models; name one of {ggufs:?}"))
         }
-        _ => safetensors::open(&LocalFolder(folder.to_owned()), &shards, options),
+        _ => safetensors::open(&folder, &shards, options),
     }
 }
 
@@ -76,63 +96,64 @@ fn open_file(path: &Path, options: &ModelOptions) -> Result<Model> {
     let file: Arc<dyn Data> = Arc::new(LocalFile::open(path)?);
     let folder = folder_of(path);
     let head = file.head(4096)?;
-    if head.starts_with(packed::MAGIC) {
-        packed::open(path, options)
+    let mut model = if head.starts_with(packed::MAGIC) {
+        packed::open(path, options)?
     } else if head.starts_with(gguf::MAGIC) {
-        gguf::open(&LocalFolder(folder.to_owned()), &file.name(), &file, options)
+        gguf::open(&LocalFolder(folder.to_owned()), &file.name(), &file, options)?
     } else if safetensors::starts_a_file(&head) {
         let model = open_folder(folder, options)?;
         let own = model.is_read_from(&path.canonicalize().map_err(CheckpointError::io(path))?);
         require!(own, BadOptions, "it is no shard of the model in its folder; name that folder instead");
-        Ok(model)
+        model
     } else if json::starts_an_object(&head) || file.name().ends_with(".json") {
-        let config = Config::new(json::read(&*file)?)?;
-        let outlines = config.outlines(options)?.into_iter().enumerate();
-        let outlines = outlines.filter(|(_, outline)| outline.expectation != Expectation::Dense);
-        synthetic(&config.architecture, outlines, ("bf16", config.family.is_some_and(|family| family.biased)), options)
+        open_config(&Config::new(json::read(&*file)?)?, options)?
     } else {
-        Err(error!(Malformed, "this is not a GGUF file, a safetensors file, a packed file or a config.json"))
+        return Err(error!(Malformed, "this is not a GGUF file, a safetensors file, a packed file or a config.json"));
+    };
+    model.sources.extend(file.path().map(Into::into));
+    Ok(model)
+}
+
+fn open_config(config: &Config, options: &ModelOptions) -> Result<Model> {
+    let outlines = config.outlines(options)?;
+    let (used, kv_cache) =
+        (Provenance { keys: config.used_keys(), ..Provenance::default() }, config.kv_cache(outlines.len()));
+    let outlines = outlines.into_iter().enumerate().filter(|(_, outline)| outline.expectation != Expectation::Dense);
+    let model = synthetic(&config.architecture, outlines, ("bf16", config.family().biased), options)?;
+    Ok(model.described(Description { used, kv_cache, other_weights: None }))
+}
+
+fn open_remote(name: &HubName, options: &ModelOptions) -> Result<Model> {
+    let folder = hub_folder(name, options)?;
+    let open_gguf = |name: &str| {
+        let absent = || error!(NotFound, "there is no such file in the repository or, offline, in the cache");
+        gguf::open(&*folder, name, &folder.find(name)?.ok_or_else(absent)?, options)
+    };
+    if let Some(file) = &name.file {
+        return open_gguf(file);
     }
-}
-
-fn open_remote(name: &str, options: &ModelOptions) -> Result<Model> {
-    let Some((repository, file)) = split_hub_id(name) else {
-        let presets = preset_names().collect::<Vec<_>>().join(", ");
-        let hint =
-            if name.contains('/') { String::new() } else { format!(", and no preset; the presets are {presets}") };
-        return Err(error!(NotFound, "{name:?} is no file or folder{hint}"));
-    };
-    let open = || {
-        let folder = hub_folder(repository, options)?;
-        let Some(name) = file else { return safetensors::open(&*folder, &[], options) };
-        let file = folder
-            .find(name)?
-            .ok_or_else(|| error!(NotFound, "there is no such file in the repository or, offline, in the cache"))?;
-        gguf::open(&*folder, name, &file, options)
-    };
-    open().and_then(|model| model.check_format(options)).map_err(|error| error.within(name))
-}
-
-/// `owner/model`, or `owner/model/path.gguf`. What looks like a mistyped path never goes to the hub.
-fn split_hub_id(name: &str) -> Option<(&str, Option<&str>)> {
-    let is_word = |word: &str| {
-        word.starts_with(|first: char| first.is_ascii_alphanumeric() || first == '_')
-            && word.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte))
-    };
-    let words: Vec<_> = name.split('/').collect();
-    let [owner, model, path @ ..] = &words[..] else { return None };
-    let is_file = [".gguf", ".json", ".safetensors", ".ftgen"].iter().any(|extension| model.ends_with(extension));
-    let (repository, file) = name.split_at(owner.len() + 1 + model.len());
-    let plausible = words.iter().all(|word| is_word(word)) && !is_file && (path.is_empty() || file.ends_with(".gguf"));
-    plausible.then(|| (repository, file.strip_prefix('/')))
+    if name.tag.is_some() {
+        return open_gguf(&name.choose(&gguf::models_among(folder.names()?))?);
+    }
+    safetensors::open(&*folder, &[], options).or_else(|error| {
+        // A repository of GGUF files may have a config.json too.
+        let names =
+            if matches!(error, CheckpointError::NotFound(_)) { folder.names().unwrap_or_default() } else { Vec::new() };
+        let has_shards = names.iter().any(|name| name.ends_with(".safetensors"));
+        match gguf::models_among(names) {
+            models if models.is_empty() || has_shards => Err(error),
+            models => open_gguf(&name.choose(&models)?),
+        }
+    })
 }
 
 #[cfg(feature = "hub")]
-fn hub_folder(repository: &str, options: &ModelOptions) -> Result<Box<dyn Folder>> {
-    Ok(Box::new(crate::hub::Snapshot::new(repository, options.revision.as_deref().unwrap_or("main"))?))
+fn hub_folder(name: &HubName, options: &ModelOptions) -> Result<Box<dyn Folder>> {
+    let revision = options.revision.as_deref().or(name.revision.as_deref()).unwrap_or("main");
+    Ok(Box::new(crate::hub::Snapshot::new(&name.repository, revision)?))
 }
 
 #[cfg(not(feature = "hub"))]
-fn hub_folder(_: &str, _: &ModelOptions) -> Result<Box<dyn Folder>> {
+fn hub_folder(_: &HubName, _: &ModelOptions) -> Result<Box<dyn Folder>> {
     Err(error!(NotFound, "no such file or folder, and this build cannot reach the hub"))
 }

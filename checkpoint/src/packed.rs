@@ -5,14 +5,18 @@
 //! ```
 //!
 //! A layer is its experts' records in order, from the next multiple of 64 KiB. Sizes follow from the header's specs, so
-//! any change to the record layout needs a new version.
+//! any change to the record layout needs a new version. The header has a CRC-32 of each record. Readers pass over members
+//! that they do not know, so adding one needs no new version.
 
+use std::fs::File;
+use std::io::{self, Read, Write};
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::Arc;
 
-use ftgen_core::os::pending::PendingFile;
+use ftgen_core::output::Output;
+use ftgen_core::workers;
 use ftgen_formats::RecordLayout;
 use memmap2::Mmap;
 use rayon::prelude::*;
@@ -22,8 +26,9 @@ use sha2::{Digest, Sha256};
 use crate::error::{error, require};
 use crate::file::{Data, LocalFile};
 use crate::model::{Weights, check_layers};
+use crate::options::Parameters;
 use crate::records::{MappedLayer, PackedFile};
-use crate::{CheckpointError, Layer, Model, ModelOptions, Result};
+use crate::{CheckpointError, Description, Layer, Model, ModelOptions, Result};
 
 pub(crate) const MAGIC: &[u8] = b"FTGENPAK";
 const VERSION: u32 = 1;
@@ -37,6 +42,25 @@ struct Header {
     architecture: String,
     synthetic: bool,
     layers: Vec<Layer>,
+    #[serde(default)]
+    description: Description,
+    /// For each layer, eight hexadecimal digits an expert: the header's size is known before they are.
+    #[serde(default)]
+    checksums: Option<Vec<String>>,
+}
+
+impl Header {
+    /// With what comes before it.
+    fn to_bytes(&self) -> Vec<u8> {
+        let text = serde_json::to_vec(self).expect("specs are plain data");
+        let lengths = [VERSION, text.len() as u32].map(u32::to_le_bytes);
+        [MAGIC, lengths.as_flattened(), &Sha256::digest(&text), &text].concat()
+    }
+
+    fn set_checksums(&mut self, sums: &[Vec<u32>]) {
+        self.checksums =
+            Some(sums.iter().map(|layer| layer.iter().map(|sum| format!("{sum:08x}")).collect()).collect());
+    }
 }
 
 fn layer_ranges(header_bytes: usize, layers: &[Layer]) -> Vec<Range<usize>> {
@@ -69,10 +93,13 @@ pub(crate) fn open(path: &Path, options: &ModelOptions) -> Result<Model> {
     data.require_len((PREAMBLE_BYTES + header_bytes) as u64)?;
     let text = data.read(PREAMBLE_BYTES as u64, header_bytes)?;
     require!(Sha256::digest(&text)[..] == preamble[16..], Malformed, "the header is damaged; pack the model again");
-    let Header { architecture, synthetic, mut layers } =
+    let Header { architecture, synthetic, mut layers, description, checksums } =
         serde_json::from_slice(&text).map_err(|cause| error!(Malformed, "the header is invalid: {cause}"))?;
     for Layer { spec, .. } in &mut layers {
-        spec.activation = options.choose_activation(Ok(spec.activation))?;
+        let limit =
+            spec.activation.limit().filter(|&limit| limit < f32::MAX).map(|limit| ("the packed file".into(), limit));
+        spec.activation =
+            options.choose_activation(Ok(spec.activation), &Parameters { limit, ..Parameters::default() })?;
         spec.weight_on_input |= options.weight_on_input;
     }
     check_layers(&architecture, &layers)?;
@@ -82,43 +109,88 @@ pub(crate) fn open(path: &Path, options: &ModelOptions) -> Result<Model> {
     require!(data.len() == end, Malformed, "the file has {} bytes, but its header describes {end}", data.len());
     // SAFETY: ftgen replaces a packed file by renaming, never in place. As with any mapped model, nothing else may
     // change it while it is in use.
-    let mapping = Arc::new(unsafe { Mmap::map(&file.file) }.map_err(CheckpointError::io(path))?);
+    let mapping = Arc::new(file.with_file(|file| unsafe { Mmap::map(file) })?);
     let mapped = ranges.into_iter().map(|range| MappedLayer { memory: mapping.clone(), range }).collect();
-    Model::new(&architecture, layers, Weights::Packed(PackedFile { file, synthetic, layers: mapped }))
+    let weights = Weights::Packed(PackedFile { file, synthetic, layers: mapped, checksums });
+    Ok(Model::new(&architecture, layers, weights)?.described(description))
 }
 
 impl Model {
-    /// Writes the packed file in parallel, calling `advance(bytes)` for each expert, and returns its size. The file
-    /// appears whole or not at all.
+    /// Writes the packed file in parallel, calling `advance(bytes)` for each expert, and returns its size. A file appears
+    /// whole or not at all.
     pub fn write_packed(&self, path: &Path, advance: &(dyn Fn(u64) + Sync)) -> Result<u64> {
-        let io = CheckpointError::io(path);
-        // Through a link, so that the link's target is what gets replaced.
-        let target = path.canonicalize().unwrap_or_else(|_| path.to_owned());
-        require!(target.is_file() || !target.exists(), BadOptions, "{} is not a regular file", path.display());
-        require!(!self.is_read_from(&target), BadOptions, "{} is a file of the model itself", path.display());
-        let header = Header {
+        let (output, io) = (Output::new(path, &self.own_files())?, CheckpointError::io(path));
+        let mut header = Header {
             architecture: self.architecture().into(),
             synthetic: self.is_synthetic(),
             layers: self.layers().into(),
+            description: self.description().clone(),
+            checksums: None,
         };
-        let text = serde_json::to_vec(&header).expect("specs are plain data");
-        let ranges = layer_ranges(text.len(), self.layers());
+        header.set_checksums(&self.layers().iter().map(|layer| vec![0; layer.spec.experts]).collect::<Vec<_>>());
+        let header_bytes = header.to_bytes().len() - PREAMBLE_BYTES;
+        require!(
+            header_bytes <= MAX_HEADER_BYTES,
+            Unsupported,
+            "a header of {header_bytes} bytes; the limit is {MAX_HEADER_BYTES}"
+        );
+        let ranges = layer_ranges(header_bytes, self.layers());
 
-        let pending = PendingFile::beside(&target).map_err(&io)?;
-        let file = &pending.file;
-        for (layer, range) in self.layers().iter().zip(&ranges) {
-            let bytes = range.len() / layer.spec.experts;
-            let write = |record: &mut Vec<u8>, expert: usize| {
-                self.pack_expert(layer.number, expert, record)?;
-                file.write_all_at(record, (range.start + expert * bytes) as u64).map_err(&io)?;
-                advance(bytes as u64);
-                Ok::<_, CheckpointError>(())
-            };
-            (0..layer.spec.experts).into_par_iter().try_for_each_init(|| vec![0; bytes], write)?;
+        let write = |index: usize, expert: usize, record: &[u8]| {
+            if let Some(file) = output.file() {
+                file.write_all_at(record, (ranges[index].start + expert * record.len()) as u64).map_err(&io)?;
+                advance(record.len() as u64);
+            }
+            Ok(crc32fast::hash(record))
+        };
+        let layer = |index| self.map_records(index, |expert, record| write(index, expert, record));
+        header.set_checksums(&workers::run(|| (0..ranges.len()).map(layer).collect::<Result<Vec<_>>>())?);
+        match output.file() {
+            Some(file) => file.write_all_at(&header.to_bytes(), 0).map_err(&io).and_then(|()| Ok(output.finish()?))?,
+            None => output.write_with(|stream| self.stream(&header.to_bytes(), &ranges, stream, advance))?,
         }
-        let lengths = [VERSION, text.len() as u32].map(u32::to_le_bytes);
-        let front = [MAGIC, lengths.as_flattened(), &Sha256::digest(&text), &text].concat();
-        file.write_all_at(&front, 0).and_then(|()| pending.finish(&target)).map_err(&io)?;
         Ok(ranges.last().map_or(0, |last| last.end as u64))
+    }
+
+    /// A pipe needs the header first, so the records are packed a second time.
+    fn stream(
+        &self,
+        front: &[u8],
+        ranges: &[Range<usize>],
+        mut stream: &File,
+        advance: &dyn Fn(u64),
+    ) -> io::Result<()> {
+        stream.write_all(front)?;
+        let mut written = front.len();
+        for (layer, range) in self.layers().iter().zip(ranges) {
+            io::copy(&mut io::repeat(0).take((range.start - written) as u64), &mut stream)?;
+            let mut record = vec![0; range.len() / layer.spec.experts];
+            for expert in 0..layer.spec.experts {
+                self.pack_expert(layer.number, expert, &mut record).map_err(io::Error::other)?;
+                stream.write_all(&record)?;
+                advance(record.len() as u64);
+            }
+            written = range.end;
+        }
+        Ok(())
+    }
+
+    /// Reads a packed file's layer, and fails where it does not match its checksums. Returns whether it has any.
+    pub fn check_checksums(&self, number: usize) -> Result<bool> {
+        if !matches!(&self.weights, Weights::Packed(PackedFile { checksums: Some(_), .. })) {
+            return Ok(false);
+        }
+        let index = self.index_of(number)?;
+        workers::run(|| self.map_records(index, |_, _| Ok(()))).map(|_| true)
+    }
+
+    /// Packs each of a layer's experts, in parallel.
+    fn map_records<T: Send>(&self, index: usize, visit: impl Fn(usize, &[u8]) -> Result<T> + Sync) -> Result<Vec<T>> {
+        let Layer { number, spec } = &self.layers()[index];
+        let bytes = RecordLayout::new(spec).bytes;
+        let pack = |record: &mut Vec<u8>, expert| {
+            self.pack_expert(*number, expert, record).and_then(|()| visit(expert, record))
+        };
+        (0..spec.experts).into_par_iter().map_init(|| vec![0; bytes], pack).collect()
     }
 }

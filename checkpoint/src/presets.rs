@@ -1,6 +1,7 @@
 //! The geometry of released models, for generating and timing kernels without their files.
 
 use crate::family::Family;
+use crate::options::Parameters;
 use crate::plan::{Expectation, Outline};
 use crate::synthetic::synthetic;
 use crate::{Model, ModelOptions, Result};
@@ -41,8 +42,11 @@ const NEMOTRON_NANO: Layers = Pattern("MEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEME
 #[rustfmt::skip]
 const PRESETS: &[Preset] = &[
     preset("qwen3-30b-a3b",        "qwen3_moe",     [2048,   768, 128, 8], From(0, 48),   "bf16"),
+    preset("qwen3-235b-a22b",      "qwen3_moe",     [4096,  1536, 128, 8], From(0, 94),   "bf16"),
+    preset("qwen3-next-80b-a3b",   "qwen3_next",    [2048,   512, 512, 10], From(0, 48),  "bf16"),
     preset("qwen3.5-35b-a3b",      "qwen3_5_moe",   [2048,   512, 256, 8], From(0, 40),   "bf16"),
     preset("qwen3.6-35b-a3b",      "qwen3_5_moe",   [2048,   512, 256, 8], From(0, 40),   "bf16"),
+    preset("qwen3.8-flash-next",   "qwen4_exp",     [2560,   640, 512, 10], From(0, 48),  "bf16"),
     preset("gpt-oss-20b",          "gpt_oss",       [2880,  2880,  32, 4], From(0, 24),   "mxfp4"),
     preset("gpt-oss-120b",         "gpt_oss",       [2880,  2880, 128, 4], From(0, 36),   "mxfp4"),
     preset("deepseek-v3",          "deepseek_v3",   [7168,  2048, 256, 8], From(3, 61),   "fp8_block"),
@@ -84,7 +88,7 @@ impl Preset {
             intermediate: Some(intermediate),
             experts: Some(experts),
             top_k,
-            activation: options.choose_activation(family.activation(self.architecture))?,
+            activation: options.choose_activation(family.activation(self.architecture), &Parameters::default())?,
             weight_on_input: options.weight_on_input || family.weight_on_input,
             expectation: Expectation::Experts,
         };

@@ -3,9 +3,9 @@
 
 use serde_json::Value;
 
-use crate::Result;
 use crate::error::{error, require};
 use crate::json::{self, values_under};
+use crate::{ModelOptions, Result};
 
 /// Files that hold the configuration where `config.json` does not.
 pub(crate) const SIDE_FILES: [&str; 4] =
@@ -14,11 +14,25 @@ pub(crate) const SIDE_FILES: [&str; 4] =
 /// The layouts of a `qweight` tensor.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Packing {
-    /// Stores each zero point less one.
-    GptqV1,
+    GptqV1(LessOne),
     GptqV2,
     Awq,
 }
+
+/// GPTQ's first format stores each zero point less one. Its writers differ over a zero point that then does not fit.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum LessOne {
+    /// AutoRound's zero points run from 1 to one past the largest code.
+    InEachField,
+    /// GPTQModel subtracts from whole words, so a zero point of 0 borrows from its neighbour.
+    InEachWord,
+    Unknown,
+}
+
+/// The types of Quark whose packing is known to be that of other writers. Its integers have an order of their own.
+const QUARK_TYPES: [&str; 5] = ["fp4", "fp8_e4m3", "fp8_e5m2", "float16", "bfloat16"];
+/// How the `data_type`s of AutoRound begin whose tensors say the rest. `mx_int` has the tensors of `mx_fp`.
+const AUTO_ROUND_TYPES: [&str; 7] = ["int", "rtn_int", "mx_fp", "nv_fp", "fp", "float", "bf"];
 
 #[derive(Debug, Default)]
 pub(crate) struct Quantization {
@@ -29,12 +43,14 @@ pub(crate) struct Quantization {
     pub act_order: bool,
     /// Every group size that it names, for rows and for columns.
     pub group_sizes: [Vec<usize>; 2],
+    /// Every width that compressed-tensors' groups state.
+    pub weight_bits: Vec<usize>,
     /// FP8 weights need no scale.
     pub bare_fp8: bool,
 }
 
 impl Quantization {
-    pub fn new(config: &Value) -> Result<Self> {
+    pub fn new(config: &Value, options: &ModelOptions) -> Result<Self> {
         let text = |keys: &[&str]| keys.iter().find_map(|key| config.get(key)?.as_str()).map(str::to_ascii_lowercase);
         // Side files of the oldest exporters name no method.
         let implied = [("w_bit", "awq"), ("bits", "gptq")].into_iter().find(|(key, _)| config.get(key).is_some());
@@ -56,17 +72,19 @@ impl Quantization {
                     .into(),
                 )
             }
-            "compressed-tensors" | "modelopt" | "fp8" | "mxfp4" | "mxfp8" => None,
+            "compressed-tensors" | "fp8" | "mxfp4" | "mxfp8" | "quark" => None,
+            _ if method.starts_with("modelopt") => None,
             _ => return Err(error!(Unsupported, "ftgen does not read the quantization method {method:?}")),
         };
         let packing = match packing.as_deref() {
             None => None,
-            Some("gptq") => Some(Packing::GptqV1),
+            Some("gptq") => Some(Packing::GptqV1(less_one(config, &method, options)?)),
             Some("gptq_v2") => Some(Packing::GptqV2),
             Some("gemm") => Some(Packing::Awq),
             Some(other) => return Err(error!(Unsupported, "ftgen does not read the {method} layout {other:?}")),
         };
-        refuse_transforms(config)?;
+        refuse_transforms(config, options)?;
+        refuse_number_types(config, &method)?;
         let all = |keys: &[&str]| keys.iter().flat_map(|key| values_under(config, key)).collect::<Vec<_>>();
         let blocks = all(&["weight_block_size", "block_structure"]);
         let block_sizes = |axis: usize| blocks.iter().filter_map(move |block| json::count(block.get(axis)?));
@@ -79,6 +97,7 @@ impl Quantization {
                 block_sizes(0).collect(),
                 block_sizes(1).chain(groups.into_iter().filter_map(json::count)).collect(),
             ],
+            weight_bits: all(&["weights"]).iter().filter_map(|group| json::count(group.get("num_bits")?)).collect(),
             bare_fp8: false,
         })
     }
@@ -108,16 +127,55 @@ impl Quantization {
     }
 }
 
+fn less_one(config: &Value, method: &str, options: &ModelOptions) -> Result<LessOne> {
+    let signature = config.get("meta").and_then(|meta| meta.get("quantizer")).map(Value::to_string).unwrap_or_default();
+    let is_auto_round = method.contains("round") || config.get("autoround_version").is_some();
+    Ok(match options.writer()? {
+        Some("gptqmodel") => LessOne::InEachWord,
+        Some("auto-round") => LessOne::InEachField,
+        _ if signature.contains("gptqmodel") => LessOne::InEachWord,
+        _ if is_auto_round => LessOne::InEachField,
+        _ => LessOne::Unknown,
+    })
+}
+
 /// Rotated weights are right only for rotated inputs, and only the configuration tells.
-fn refuse_transforms(config: &Value) -> Result<()> {
-    let locations = config.get("transform_config").map(|transforms| values_under(transforms, "location"));
-    let online = locations.unwrap_or_default().iter().any(|location| *location == "input" || *location == "output");
-    let rotated =
-        ["rotation_config", "hadamard_config"].iter().any(|key| config.get(key).is_some_and(|set| !set.is_null()));
-    require!(
-        !online && !rotated,
-        Unsupported,
-        "the quantization rotates activations at run time, which ftgen does not"
-    );
+fn refuse_transforms(config: &Value, options: &ModelOptions) -> Result<()> {
+    let is_online = |&(key, value): &(&str, &Value)| match key {
+        // compressed-tensors folds its other transforms into the weights.
+        "location" => value == "input" || value == "output",
+        // Quark lists its algorithms.
+        "name" => value == "rotation" || value == "quarot",
+        _ => {
+            ["rotation", "hadamard"].iter().any(|word| key.contains(word)) && (json::is_set(value) || value.is_object())
+        }
+    };
+    match json::members(config).into_iter().filter(|(key, _)| !options.ignores(key)).find(is_online) {
+        Some((key, _)) => Err(error!(
+            Unsupported,
+            "by its key {key:?}, the quantization rotates activations at run time, which ftgen does not"
+        )),
+        None => Ok(()),
+    }
+}
+
+/// Refuses the codes that tensors would pass off as others.
+fn refuse_number_types(config: &Value, method: &str) -> Result<()> {
+    let names = |values: Vec<&Value>| {
+        values.into_iter().filter_map(Value::as_str).map(str::to_ascii_lowercase).collect::<Vec<_>>()
+    };
+    for name in names(values_under(config, "data_type")) {
+        let is_known = AUTO_ROUND_TYPES.iter().any(|start| name.starts_with(start));
+        require!(is_known, Unsupported, "ftgen does not read weights of the data_type {name:?}");
+    }
+    for weight in values_under(config, "weight").into_iter().filter(|_| method == "quark") {
+        for name in names(values_under(weight, "dtype")) {
+            require!(
+                QUARK_TYPES.contains(&name.as_str()),
+                Unsupported,
+                "ftgen does not read Quark's weights of the dtype {name:?}"
+            );
+        }
+    }
     Ok(())
 }

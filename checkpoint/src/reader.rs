@@ -1,6 +1,6 @@
 //! Reads an expert's matrices into its record, holding as little of them as it can.
 
-use ftgen_formats::{Arrangement, Array, ArrayLayout, Projection, RecordLayout, StoredMatrix, TILE_ROWS};
+use ftgen_formats::{Arrangement, Array, ArrayLayout, LowRank, Projection, RecordLayout, StoredMatrix, TILE_ROWS};
 
 use crate::Result;
 use crate::container::{Matrix, Part};
@@ -18,7 +18,12 @@ pub(crate) struct Reader<'a> {
 
 fn read(part: Part<'_>) -> Result<Array<'_>> {
     part.tensor.file.download(&|_| {})?;
-    Ok(Array::new(part.tensor.file.read(part.tensor.offset + part.offset as u64, part.bytes)?, part.layout))
+    let mut bytes = part.tensor.file.read(part.tensor.offset + part.offset as u64, part.bytes)?;
+    if part.word_addend != 0 {
+        let add = |word: &mut [u8; 4]| *word = u32::from_le_bytes(*word).wrapping_add(part.word_addend).to_le_bytes();
+        bytes.to_mut().as_chunks_mut().0.iter_mut().for_each(add);
+    }
+    Ok(Array::new(bytes, part.layout))
 }
 
 impl<'a> Reader<'a> {
@@ -26,12 +31,18 @@ impl<'a> Reader<'a> {
         Self { layout, record, whole: None }
     }
 
-    pub fn pack(&mut self, projection: Projection, Matrix { spec, storage, codes, parts }: &Matrix<'a>) -> Result<()> {
+    pub fn pack(&mut self, projection: Projection, stored: &Matrix<'a>, update: Option<&LowRank>) -> Result<()> {
+        let Matrix { spec, storage, codes, parts } = stored;
         let matrix = self.layout.matrix(projection).expect("a matrix of this layer");
         let (codes, others) = (*codes, parts.try_map(|&part| read(part))?);
         let mut pack = |codes: &Array, tiles| -> Result<()> {
             let source = StoredMatrix::new(matrix, *storage, codes, &others)?;
-            Ok(self.layout.pack(projection, &source, tiles, self.record)?)
+            match update {
+                None => Ok(self.layout.pack(projection, &source, tiles, self.record)?),
+                Some(update) => {
+                    Ok(self.layout.pack(projection, &update.merged(&source, &spec.format), tiles, self.record)?)
+                }
+            }
         };
         if codes.layout.arrangement != Arrangement::Rows || spec.permuted || !self.layout.keeps_row_order(projection) {
             let kept = self.whole.take().filter(|(tensor, _)| std::ptr::eq(*tensor, codes.tensor));
@@ -40,10 +51,11 @@ impl<'a> Reader<'a> {
             return pack(whole, 0..matrix.tiles());
         }
         let row_bytes = codes.bytes / codes.layout.lines;
-        let band = BAND_BYTES.div_ceil(TILE_ROWS * storage.row_step * row_bytes);
+        let band = BAND_BYTES.div_ceil(TILE_ROWS * storage.rows.step * row_bytes);
         (0..matrix.tiles()).step_by(band).try_for_each(|first| {
             let tiles = first..(first + band).min(matrix.tiles());
-            let [start, last] = [tiles.start * TILE_ROWS, tiles.end * TILE_ROWS - 1].map(|row| storage.stored_row(row));
+            let [start, last] =
+                [tiles.start * TILE_ROWS, tiles.end * TILE_ROWS - 1].map(|row| storage.rows.stored(row));
             let layout = ArrayLayout { lines: last + 1 - start, ..codes.layout };
             let part =
                 Part { offset: codes.offset + start * row_bytes, bytes: layout.lines * row_bytes, layout, ..codes };

@@ -34,6 +34,8 @@ pub(crate) struct PackedFile {
     pub file: LocalFile,
     pub synthetic: bool,
     pub layers: Vec<MappedLayer>,
+    /// As in the header. Not every file has them.
+    pub checksums: Option<Vec<String>>,
 }
 
 impl PackedFile {
@@ -45,6 +47,13 @@ impl PackedFile {
     /// Reads past the mapping, whose pages would stay resident beside the copy.
     pub fn copy_record(&self, index: usize, layout: &RecordLayout, expert: usize, record: &mut [u8]) -> Result<()> {
         self.file.read_into((self.layers[index].range.start + expert * layout.bytes) as u64, record)?;
+        let stored = |sums: &[String]| u32::from_str_radix(sums.get(index)?.get(8 * expert..8 * expert + 8)?, 16).ok();
+        let is_intact = self.checksums.as_ref().is_none_or(|sums| stored(sums) == Some(crc32fast::hash(record)));
+        require!(
+            is_intact,
+            Malformed,
+            "the weights are damaged: they do not match their checksum; copy or pack the model again"
+        );
         check_record(layout, record)
     }
 }

@@ -1,20 +1,20 @@
 //! A folder of `config.json` and safetensors shards.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use ::safetensors::tensor::Metadata;
+use ftgen_core::workers;
 use rayon::prelude::*;
-use serde_json::Value;
 
 use crate::config::Config;
 use crate::error::{error, require};
-use crate::family::UNKNOWN;
 use crate::file::{Data, Folder, MAX_SHARDS};
 use crate::intake::Intake;
 use crate::quantization::{Quantization, SIDE_FILES};
+use crate::stored::Stored;
 use crate::tensor::{Kind, Tensor};
-use crate::{Model, ModelOptions, Result, json};
+use crate::{Model, ModelOptions, Result, adapter, json};
 
 pub(crate) const CONFIG: &str = "config.json";
 const SINGLE: &str = "model.safetensors";
@@ -27,28 +27,13 @@ pub(crate) fn open(folder: &dyn Folder, others: &[String], options: &ModelOption
     let config = json::find(folder, CONFIG)?.ok_or_else(|| error!(NotFound, "there is no {CONFIG}"))?;
     let config = Config::new(config)?;
     let outlines = config.outlines(options)?;
-    let shards = shards(folder, others)?;
-    let read = |file: &Arc<dyn Data>| read_header(file).map_err(|error| error.within(file.name()));
-    let tensors = shards.par_iter().map(read).collect::<Vec<_>>();
-    let tensors = tensors.into_iter().collect::<Result<Vec<_>>>()?;
-    let mut intake = Intake::of(outlines, config.family.unwrap_or(&UNKNOWN));
-    intake.push_all(tensors.into_iter().flatten())?;
-    let quantized = intake.quantized_layers().next().is_some();
-    let quantization = Arc::new(if quantized { quantization(folder, &config)? } else { Quantization::default() });
-    Model::from_plans(&config.architecture, intake.settle(|_| quantization.clone())?, shards)
-}
-
-fn shards(folder: &dyn Folder, others: &[String]) -> Result<Vec<Arc<dyn Data>>> {
-    if let Some(single) = folder.find(SINGLE)? {
-        return Ok(vec![single]);
-    }
-    let index = json::find(folder, INDEX)?;
-    let names: BTreeSet<_> = match &index {
-        Some(index) => {
-            let files = index.get("weight_map").and_then(Value::as_object).map(|map| map.values().map(Value::as_str));
-            files.and_then(Iterator::collect).ok_or_else(|| error!(Malformed, "{INDEX} has no valid weight_map"))?
-        }
-        None => others.iter().map(String::as_str).collect(),
+    // As in transformers, a single file comes before an index.
+    let single = folder.find(SINGLE)?;
+    let weight_map = if single.is_some() { None } else { weight_map(folder)? };
+    let names: BTreeSet<_> = match &weight_map {
+        _ if single.is_some() => [SINGLE].into(),
+        Some(map) => map.values().map(String::as_str).collect(),
+        None => others.iter().map(String::as_str).filter(|name| *name != adapter::WEIGHTS).collect(),
     };
     require!(
         !names.is_empty(),
@@ -56,7 +41,44 @@ fn shards(folder: &dyn Folder, others: &[String]) -> Result<Vec<Arc<dyn Data>>> 
         "there is no {SINGLE} or {INDEX}; finish the download, or name {CONFIG} itself for synthetic weights"
     );
     require!(names.len() <= MAX_SHARDS, Unsupported, "{} shards; the limit is {MAX_SHARDS}", names.len());
-    names.into_par_iter().map(|name| folder.shard(name)).collect::<Vec<_>>().into_iter().collect()
+    let read = |name: &str| {
+        let file = single.clone().map_or_else(|| folder.shard(name), Ok)?;
+        let mut tensors = read_header(&file).map_err(|error| error.within(name))?;
+        // A shard that was taken over from another model may hold tensors that the index gives to no one, or to others.
+        tensors.retain(|tensor| {
+            weight_map.as_ref().is_none_or(|map| map.get(&tensor.name).is_some_and(|own| own == name))
+        });
+        Ok((file, tensors))
+    };
+    let headers = workers::run(|| names.into_par_iter().map(read).collect::<Vec<_>>());
+    let (shards, tensors): (Vec<_>, Vec<_>) = headers.into_iter().collect::<Result<_>>()?;
+    let tensors: Vec<Tensor> = tensors.into_iter().flatten().collect();
+
+    let mut intake = Intake::of(outlines, config.family().arrangement);
+    intake.stated = config.stated();
+    if let Some(map) = weight_map.filter(|map| map.len() > tensors.len()) {
+        let present: BTreeSet<_> = tensors.iter().map(|tensor| &tensor.name).collect();
+        for (name, shard) in map.iter().filter(|(name, _)| !present.contains(name)) {
+            require!(
+                intake.place_of(name)?.is_none(),
+                NotFound,
+                "a tensor is missing: {INDEX} puts {name:?} in {shard:?}, which lacks it"
+            );
+        }
+    }
+    let model =
+        Stored { config: &config, intake, tensors, shards }.open(options, || quantization(folder, &config, options))?;
+    if options.adapter.is_none() {
+        adapter::refuse_one_in(folder)?;
+    }
+    Ok(model)
+}
+
+/// Each tensor's shard.
+fn weight_map(folder: &dyn Folder) -> Result<Option<BTreeMap<String, String>>> {
+    let Some(mut index) = json::find(folder, INDEX)? else { return Ok(None) };
+    let map = serde_json::from_value(index.remove("weight_map").unwrap_or_default());
+    map.map(Some).map_err(|_| error!(Malformed, "{INDEX} has no valid weight_map"))
 }
 
 /// Whether a file that starts like this is meant as safetensors: a small length, then a JSON object.
@@ -64,7 +86,7 @@ pub(crate) fn starts_a_file(head: &[u8]) -> bool {
     matches!(head, [_, _, _, _, 0, 0, 0, 0, b'{', ..])
 }
 
-fn read_header(file: &Arc<dyn Data>) -> Result<Vec<Tensor>> {
+pub(crate) fn read_header(file: &Arc<dyn Data>) -> Result<Vec<Tensor>> {
     let head = file.head(64)?;
     let blank = if head.iter().all(|&byte| byte == 0) { "; is its download unfinished?" } else { "" };
     file.require_len(9)?;
@@ -92,10 +114,10 @@ fn read_header(file: &Arc<dyn Data>) -> Result<Vec<Tensor>> {
     Ok(header.offset_keys().into_iter().map(tensor).collect())
 }
 
-fn quantization(folder: &dyn Folder, config: &Config) -> Result<Quantization> {
+fn quantization(folder: &dyn Folder, config: &Config, options: &ModelOptions) -> Result<Quantization> {
     if let Some(own) = config.quantization() {
-        return Quantization::new(own);
+        return Quantization::new(own, options);
     }
     let side = SIDE_FILES.iter().find_map(|name| json::find(folder, name).transpose()).transpose()?;
-    side.map_or(Ok(Quantization::default()), |side| Quantization::new(&side.into()))
+    side.map_or(Ok(Quantization::default()), |side| Quantization::new(&side.into(), options))
 }

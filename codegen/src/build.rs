@@ -1,8 +1,10 @@
 //! From keys to compiled units.
 
-use ftgen_core::Bundle;
-use ftgen_core::compiler;
+use std::collections::BTreeSet;
+use std::sync::Mutex;
+
 use ftgen_core::target::Target;
+use ftgen_core::{Bundle, compiler, workers};
 use rayon::prelude::*;
 
 use crate::{Error, Family, Generated, Key, Knob, Result, Schedule, Unit};
@@ -45,25 +47,30 @@ pub fn build_unit(key: &Key, schedule: &Schedule) -> Result<Unit> {
 
 /// Builds the keys in parallel, each with its schedule.
 pub fn build_bundle(keys: &[Key], schedule: impl Fn(&Key) -> Schedule + Sync) -> Result<Bundle> {
-    let units = keys.par_iter().with_max_len(1).map(|key| build_unit(key, &schedule(key))).collect::<Result<_>>()?;
-    Ok(Bundle { units })
+    build_each(keys, |key| build_unit(key, &schedule(key)))
 }
 
-/// Like [`build_bundle`], but a GPU unit whose compiler is missing keeps its source alone, to be compiled at load.
-pub fn build_or_keep_source(keys: &[Key], schedule: impl Fn(&Key) -> Schedule + Sync) -> Result<Bundle> {
-    let missing = std::sync::Mutex::new(std::collections::BTreeSet::new());
-    let build = |key: &Key| {
-        let Generated { source, plan } = generate(key, &schedule(key))?;
-        let binary = match compile(key, &source) {
-            Err(Error::Unavailable(reason)) if key.family != Family::Cpu => {
-                if missing.lock().expect("no panic while it is held").insert(key.target.clone()) {
-                    tracing::warn!("{} is written as source alone: {reason}", key.target);
-                }
-                None
+fn build_each(keys: &[Key], build: impl Fn(&Key) -> Result<Unit> + Sync) -> Result<Bundle> {
+    Ok(Bundle { units: workers::run(|| keys.par_iter().with_max_len(1).map(&build).collect::<Result<_>>())? })
+}
+
+/// Like [`build_unit`], but a GPU unit whose compiler is missing keeps its source alone, to be compiled at load.
+pub fn build_unit_or_source(key: &Key, schedule: &Schedule) -> Result<Unit> {
+    static WARNED: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+    let Generated { source, plan } = generate(key, schedule)?;
+    let binary = match compile(key, &source) {
+        Err(Error::Unavailable(reason)) if key.family != Family::Cpu => {
+            if WARNED.lock().expect("no panic while it is held").insert(key.target.clone()) {
+                tracing::warn!("{} is written as source alone: {reason}", key.target);
             }
-            compiled => compiled?,
-        };
-        Ok(Unit { key: key.clone(), plan, source, binary })
+            None
+        }
+        compiled => compiled?,
     };
-    Ok(Bundle { units: keys.par_iter().with_max_len(1).map(build).collect::<Result<_>>()? })
+    Ok(Unit { key: key.clone(), plan, source, binary })
+}
+
+/// [`build_bundle`] with [`build_unit_or_source`].
+pub fn build_or_keep_source(keys: &[Key], schedule: impl Fn(&Key) -> Schedule + Sync) -> Result<Bundle> {
+    build_each(keys, |key| build_unit_or_source(key, &schedule(key)))
 }

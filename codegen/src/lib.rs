@@ -12,7 +12,7 @@ mod render;
 mod schedule;
 
 pub use assembly::assembly;
-pub use build::{build_bundle, build_or_keep_source, build_unit, generate, knobs};
+pub use build::{build_bundle, build_or_keep_source, build_unit, build_unit_or_source, generate, knobs};
 pub use ftgen_core::bundle::{Family, Key, Problem, Unit};
 pub use ftgen_core::{Error, Result};
 pub use render::{Generated, render};

@@ -9,7 +9,7 @@ use ftgen_formats::{Format, GgmlType, LayerSpec, Restorer};
 use crate::support::{Case, assert_same_experts, entries, fixture, matrices, open, read_tensors, records};
 
 /// Equality of floats is equality of bits, except that the two zeros are one.
-fn assert_decodes_exactly(case: &Case) {
+pub fn assert_decodes_exactly(case: &Case) {
     case.assert_formats();
     for layer in case.model.layers() {
         let records = records(&case.model, layer.number);

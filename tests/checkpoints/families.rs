@@ -3,17 +3,18 @@
 use std::collections::BTreeSet;
 
 use ftgen::{Backend, Options, Precision};
-use ftgen_checkpoint::{FAMILIES, Model, ModelOptions, preset_names};
+use ftgen_checkpoint::{FAMILIES, Family, Model, ModelOptions, preset_names};
 use ftgen_formats::LayerSpec;
 use ftgen_runtime::reference::{self, Accuracy, Sample};
 use serde_json::json;
 
 use crate::support::{
-    Case, assert_fails, assert_same_experts, copy_of, edit_config, fixture, ftgen, open, records, report, try_pack,
+    Case, FIXTURES, assert_fails, assert_same_experts, copy_of, edit_config, fixture, ftgen, open, records, report,
+    try_pack,
 };
 
 /// The layer's batch, and transformers' output for it.
-fn batch(case: &Case, layer: usize) -> (Sample, Vec<f32>) {
+pub fn batch(case: &Case, layer: usize) -> (Sample, Vec<f32>) {
     let ids = case.truth(layer, "ids", |bytes| i64::from_le_bytes(bytes) as i32).unwrap();
     let [x, weights, y] = ["x", "weights", "y"].map(|what| case.floats(layer, what).unwrap());
     (Sample { x, ids, weights }, y)
@@ -29,7 +30,12 @@ fn the_reference_gives_transformers_output() {
             // Only transformers' f32 rounding differs.
             let accuracy = Accuracy::of(&y, &ours, layer.spec.hidden);
             assert!(accuracy.worst() < 1e-5, "{} layer {}: {accuracy:?}", case.name, layer.number);
-            assert_eq!(layer.spec.top_k, 2, "{}", case.name);
+            assert_eq!(
+                layer.spec.top_k,
+                if case.name.contains("zaya.") || case.name.ends_with("zaya") { 1 } else { 2 },
+                "{}",
+                case.name
+            );
         }
     }
 }
@@ -57,6 +63,16 @@ fn every_name_in_the_family_table_has_a_fixture() {
         let names = family.model_types.iter().map(|name| format!("families/{name}")).chain(ggufs);
         names.for_each(|name| assert!(cases.contains(&name), "{name}"));
     }
+}
+
+#[test]
+fn every_type_of_transformers_that_has_experts_has_a_row() {
+    let listing = std::fs::read(FIXTURES.join("types_with_experts.json")).unwrap();
+    let folders: Vec<Vec<String>> = serde_json::from_slice(&listing).unwrap();
+    assert!(folders.len() > 70);
+    let unknown: Vec<_> =
+        folders.iter().filter(|types| types.iter().all(|name| Family::of_model_type(name).is_none())).collect();
+    assert!(unknown.is_empty(), "{unknown:?}");
 }
 
 #[test]

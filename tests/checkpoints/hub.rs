@@ -7,6 +7,8 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::{Arc, Mutex};
 
+use serde_json::json;
+use sha1::Sha1;
 use sha2::{Digest, Sha256};
 use tempfile::TempDir;
 
@@ -27,6 +29,14 @@ struct State {
     corrupts: bool,
     /// In place of the true one.
     hash: Option<&'static str>,
+    /// Statuses for the next requests, last first. 0 closes the connection.
+    faults: Vec<u16>,
+    /// Text that is replaced in a small file, or in a range that ends before its file does.
+    garbles: Option<(&'static str, &'static str)>,
+    /// In place of [`COMMIT`].
+    commit: Option<&'static str>,
+    /// Served in place of the fixture.
+    folder: Option<PathBuf>,
     requests: usize,
     weight_bytes_sent: usize,
 }
@@ -93,22 +103,43 @@ fn answer(mut stream: &TcpStream, folder: &Path, state: &mut State) -> std::io::
         stream.write_all(if method == "GET" { body } else { &[] })
     };
     state.requests += 1;
-    if state.token.is_some_and(|token| header("authorization") != Some(&format!("Bearer {token}"))) {
+    match state.faults.pop() {
+        Some(0) => return Ok(()),
+        Some(status) => return reply(status, "retry-after: 0\r\n", 0, &[]),
+        None => {}
+    }
+    if header("authorization") != state.token.map(|token| format!("Bearer {token}")).as_deref() {
         return reply(401, "", 0, &[]);
     }
+    let (folder, commit) = (&state.folder.clone().unwrap_or(folder.into()), state.commit.unwrap_or(COMMIT));
+    if path.starts_with(&format!("/api/models/{ID}/revision/")) {
+        let files: Vec<_> =
+            entries(folder).iter().map(|file| json!({"rfilename": file.file_name().unwrap().to_str()})).collect();
+        let listing = json!({"siblings": files}).to_string();
+        return reply(200, "", listing.len(), listing.as_bytes());
+    }
     let (place, name) = path.rsplit_once('/').unwrap();
-    let is_listing = ["main", COMMIT].iter().any(|revision| place == format!("/{ID}/resolve/{revision}"));
+    let is_listing = ["main", commit].iter().any(|revision| place == format!("/{ID}/resolve/{revision}"));
     let Some(mut bytes) = fs::read(folder.join(name)).ok().filter(|_| is_listing || place == "/stored") else {
-        return reply(404, "", 0, &[]);
+        return reply(404, &if is_listing { format!("x-repo-commit: {commit}\r\n") } else { String::new() }, 0, &[]);
     };
-    let hash: String = Sha256::digest(&bytes).iter().map(|byte| format!("{byte:02x}")).collect();
-    let (hash, is_weights, length) = (state.hash.unwrap_or(&hash), !name.ends_with(".json"), bytes.len());
-    let linked = format!("x-repo-commit: {COMMIT}\r\nx-linked-etag: \"{hash}\"\r\nx-linked-size: {length}\r\n");
+    let (is_weights, length) = (!name.ends_with(".json"), bytes.len());
+    let as_in_git = Sha1::new_with_prefix(format!("blob {length}\0")).chain_update(&bytes).finalize().to_vec();
+    let hash = if is_weights { Sha256::digest(&bytes).to_vec() } else { as_in_git };
+    let hash: String = hash.iter().map(|byte| format!("{byte:02x}")).collect();
+    let hash = state.hash.unwrap_or(&hash);
+    let is_whole = header("range").is_some_and(|range| range.ends_with(&format!("-{}", length - 1)));
+    if let Some((old, new)) = state.garbles.filter(|_| !is_weights || !is_whole)
+        && let Some(at) = bytes.windows(old.len()).position(|window| window == old.as_bytes())
+    {
+        bytes[at..][..new.len()].copy_from_slice(new.as_bytes());
+    }
+    let linked = format!("x-repo-commit: {commit}\r\nx-linked-etag: \"{hash}\"\r\nx-linked-size: {length}\r\n");
     if is_listing {
         return reply(307, &format!("location: /stored/{name}\r\n{}", if is_weights { &linked } else { "" }), 0, &[]);
     }
     if !is_weights {
-        return reply(200, &format!("x-repo-commit: {COMMIT}\r\netag: W/\"{hash}\"\r\n"), length, &bytes);
+        return reply(200, &format!("x-repo-commit: {commit}\r\netag: W/\"{hash}\"\r\n"), length, &bytes);
     }
     let range = header("range").filter(|_| !state.ignores_ranges).map(|range| {
         let (first, last) = range.strip_prefix("bytes=").unwrap().split_once('-').unwrap();
@@ -152,15 +183,17 @@ fn weights_go_to_the_standard_cache_and_are_not_fetched_twice() {
     hub.assert_packs_right(ID);
     hub.state().requests = 0;
     succeed(hub.pack(ID).env("HF_HUB_OFFLINE", "1"));
+    succeed(hub.pack(ID).env("TRANSFORMERS_OFFLINE", "1"));
+    assert_eq!(hub.state().requests, 0);
     succeed(hub.pack(ID).env("HF_HOME", "elsewhere").env("HF_HUB_CACHE", hub.home.path().join("hub")));
     let state = hub.state();
-    assert_eq!((state.requests, state.weight_bytes_sent), (0, 0));
+    assert_eq!((state.requests, state.weight_bytes_sent), (2, 0), "one redirected request asks where main stands");
 }
 
 #[test]
 fn a_gguf_file_of_a_repository_opens_with_its_shards() {
     let hub = Hub::serving("ggml_types/sharded", State::default());
-    assert_fails(&mut hub.ftgen("inspect", ID), &["OWNER/MODEL/FILE.gguf"]);
+    succeed(&mut hub.ftgen("inspect", ID));
     let model = format!("{ID}/{}", entries(&hub.folder)[1].file_name().unwrap().display());
     hub.assert_packs_right(&model);
     succeed(hub.pack(&model).env("HF_HUB_OFFLINE", "1"));
@@ -194,8 +227,13 @@ fn a_gated_model_takes_the_token_from_the_variable_or_the_login() {
     let hub = Hub::serving("containers/awq", State { token: Some("made-up"), ..State::default() });
     assert_fails(&mut hub.ftgen("inspect", ID), &["401", "HF_TOKEN"]);
     succeed(hub.ftgen("inspect", ID).env("HF_TOKEN", "made-up"));
+    succeed(hub.ftgen("inspect", ID).env("HUGGING_FACE_HUB_TOKEN", "made-up").env("HF_HOME", "elsewhere"));
     fs::write(hub.home.path().join("token"), "made-up\n").unwrap();
     hub.assert_packs_right(ID);
+
+    // An expired token does not bar a public model.
+    hub.state().token = None;
+    succeed(hub.ftgen("inspect", ID).env("HF_HUB_CACHE", "empty"));
 }
 
 #[test]
@@ -211,4 +249,61 @@ fn what_the_hub_lacks_or_garbles_is_named() {
         assert_fails(&mut hub.ftgen("inspect", path), &["no file or folder"]);
     }
     assert_eq!(hub.state().requests, 0);
+}
+
+#[test]
+fn passing_faults_are_tried_again_and_lasting_ones_leave_the_cache_usable() {
+    let hub = Hub::serving("containers/awq", State { faults: vec![503, 0, 429], ..State::default() });
+    hub.assert_packs_right(ID);
+    hub.state().faults = vec![503; 10];
+    hub.assert_packs_right(ID);
+    assert_fails(hub.pack(ID).env("HF_HUB_CACHE", "empty"), &["HTTP 503"]);
+}
+
+#[test]
+fn small_files_and_headers_are_checked_too() {
+    for (garbles, words) in
+        [(("qwen3_moe", "qwen2_moe"), "config.json arrived damaged"), (("q_proj.weight\":{", "x_proj"), "header of")]
+    {
+        let hub = Hub::serving("families/qwen3_moe", State { garbles: Some(garbles), ..State::default() });
+        assert_fails(&mut hub.pack(ID), &[words]);
+        hub.state().garbles = None;
+        hub.assert_packs_right(ID);
+    }
+}
+
+#[test]
+fn main_moves() {
+    let hub = Hub::serving("containers/awq", State::default());
+    hub.assert_packs_right(ID);
+    let (commit, folder) = ("89abcdef0123456789abcdef0123456789abcdef", fixture("containers/floats"));
+    *hub.state() = State { commit: Some(commit), folder: Some(folder.clone()), ..State::default() };
+    assert_eq!(report(&mut hub.ftgen("inspect", ID)), report(&mut ftgen("inspect", folder)));
+    assert_eq!(fs::read_to_string(hub.cache().join("refs/main")).unwrap(), commit);
+}
+
+#[test]
+fn a_repository_s_quantizations_are_planned_in_rows_and_chosen_by_tag() {
+    let folder = scratch();
+    let files = [
+        ("m-Q4_K.gguf", "ggml_types/small"),
+        ("m-UD-Q4_K.gguf", "dialects/ds4"),
+        ("m-IQ9.gguf", "refused/fork"),
+        ("mmproj.gguf", "refused/fork"),
+    ];
+    for (name, case) in files {
+        fs::copy(fixture(case).join("model.gguf"), folder.path().join(name)).unwrap();
+    }
+    let hub = Hub::serving("containers/awq", State { folder: Some(folder.path().into()), ..State::default() });
+    assert_eq!(
+        report(&mut hub.ftgen("inspect", "https://huggingface.co/owner/model:q4_k"))["architecture"],
+        "qwen3moe"
+    );
+    assert_eq!(report(&mut hub.ftgen("inspect", "owner/model:UD-Q4_K"))["architecture"], "deepseek41");
+    assert_fails(&mut hub.ftgen("inspect", ID), &["OWNER/MODEL:Q4_K_M", "m-UD-Q4_K.gguf"]);
+    let planned = report(hub.ftgen("plan", ID).args(["--vram", "0"]));
+    assert_eq!(planned["plans"].as_array().unwrap().len(), 2);
+    assert!(planned["plans"][0]["command"].as_str().unwrap().contains("--hf-repo owner/model --hf-file m-Q4_K.gguf"));
+    assert!(planned["refused"][0]["reason"].as_str().unwrap().contains("ik_llama.cpp"));
+    assert!(!hub.cache().join("blobs").exists());
 }

@@ -1,6 +1,8 @@
 //! Checkpoints and formats, against files that the formats' owners write and decode. `fixtures/` is their writer.
 
+mod adapters;
 mod decoding;
+mod dialects;
 mod docs;
 mod families;
 mod files;
@@ -8,7 +10,9 @@ mod handover;
 mod hub;
 mod memory;
 mod mutation;
+mod outputs;
 mod packed;
+mod plan;
 mod refusals;
 mod support;
 mod varieties;

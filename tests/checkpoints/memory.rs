@@ -69,7 +69,7 @@ fn loading_peaks_within_a_tenth_of_the_experts_bytes() {
 #[test]
 fn what_cannot_fit_is_refused_before_reading() {
     let model = sparse_model([8192, 16384, 4096]);
-    assert_fails(&mut run(model.path(), 8192), &["3072.00 GiB", "ftgen pack"]);
+    assert_fails(&mut run(model.path(), 8192), &["3.0 TiB", "ftgen pack"]);
 }
 
 #[test]

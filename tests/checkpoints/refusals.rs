@@ -113,8 +113,8 @@ fn what_is_no_model_says_so() {
 fn an_unknown_architecture_needs_its_activation_named() {
     let bare = scratch();
     let foreign = bare.path().join("config.json");
-    fs::write(&foreign, r#"{"model_type": "dbrx", "ffn_config": {"moe_num_experts": 16}}"#).unwrap();
-    assert_refused(&foreign, &["architecture \"dbrx\"", "none of the keys num_experts"]);
+    fs::write(&foreign, r#"{"model_type": "nested", "ffn_config": {"moe_num_experts": 16}}"#).unwrap();
+    assert_refused(&foreign, &["architecture \"nested\"", "none of the keys num_experts"]);
 
     let (folder, gguf) = (copy_of("containers/floats"), copy_of(GGUF));
     edit_config(folder.path(), |config| config["model_type"] = json!("novel\n\"); x"));
@@ -130,7 +130,7 @@ fn an_unknown_architecture_needs_its_activation_named() {
 #[test]
 fn math_that_ftgen_lacks_is_named() {
     let case = "containers/floats";
-    config_is_refused(case, "model_type", json!("kimi_k3"), &["kimi_k3", "soft caps"]);
+    config_is_refused(case, "model_type", json!("dbrx"), &["dbrx", "in one matrix"]);
     config_is_refused(case, "model_type", json!("muse_spark"), &["norm after each expert"]);
     config_is_refused(case, "hidden_act", json!("gelu"), &["activation \"gelu\""]);
     config_is_refused(case, "swiglu_limit", json!(7), &["a clamp of 7", "--limit"]);
@@ -226,7 +226,7 @@ fn quantization_that_ftgen_would_misread_is_named() {
 #[test]
 fn a_config_that_the_weights_contradict_is_refused_at_loading() {
     for (case, key, value, words) in [
-        ("containers/gptq_v1_sym", "checkpoint_format", json!("gptq_v2"), "stored as 1, not 2"),
+        ("containers/gptq_v2", "sym", json!(true), "declared symmetric"),
         ("containers/gptq_act_order", "desc_act", json!(false), "g_idx is out of order"),
     ] {
         let copy = copy_of(case);

@@ -18,7 +18,7 @@ pub const ROOT: &str = env!("CARGO_MANIFEST_DIR");
 const SCRATCH: &str = env!("CARGO_TARGET_TMPDIR");
 
 /// Written once for each version of the writer and of its libraries.
-static FIXTURES: LazyLock<PathBuf> = LazyLock::new(|| {
+pub static FIXTURES: LazyLock<PathBuf> = LazyLock::new(|| {
     let (writer, mut hasher) = (Path::new(ROOT).join("tests/checkpoints/fixtures"), DefaultHasher::new());
     let sources = entries(&writer).into_iter().chain([Path::new(ROOT).join("tests/requirements.txt")]);
     sources.filter(|path| path.is_file()).for_each(|path| fs::read(path).unwrap().hash(&mut hasher));
@@ -96,10 +96,14 @@ pub struct Case {
 
 impl Case {
     pub fn named(name: &str) -> Self {
+        Self::opened_as(name, open(&fixture(name)))
+    }
+
+    pub fn opened_as(name: &str, model: Model) -> Self {
         let truth = fs::read(FIXTURES.join(name).join("expected.safetensors")).unwrap();
         let formats = SafeTensors::read_metadata(&truth).unwrap().1.metadata().clone().unwrap();
         let formats = formats.into_iter().map(|(layer, format)| (layer.parse().unwrap(), format)).collect();
-        Self { name: name.into(), model: open(&fixture(name)), formats, truth }
+        Self { name: name.into(), model, formats, truth }
     }
 
     pub fn all(group: &str) -> impl Iterator<Item = Self> {
@@ -185,7 +189,7 @@ pub fn edit_tensors(folder: &Path, edit: impl FnOnce(&mut Tensors)) {
 pub fn ftgen(subcommand: &str, model: impl AsRef<Path>) -> Command {
     let mut command = ftgen_testkit::ftgen!();
     command.arg(subcommand).arg(model.as_ref());
-    for (name, _) in std::env::vars().filter(|(name, _)| name.starts_with("HF_") || name.starts_with("HUGGINGFACE_")) {
+    for (name, _) in std::env::vars().filter(|(name, _)| name.starts_with("HF_") || name.starts_with("HUGGING")) {
         command.env_remove(name);
     }
     command.env("HF_HUB_OFFLINE", "1").env("HF_HOME", Path::new(SCRATCH).join("no-hub"));

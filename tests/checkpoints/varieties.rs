@@ -83,6 +83,11 @@ fn varieties() -> Vec<LayerSpec> {
             .extend(zero_offset.map(|offset| Field::integer(Role::Zero, Integer::new(bits, offset), period)));
         matrix
     };
+    let affine = |bits, float, period| {
+        let mut matrix = integers(bits, Some((float, period)), Some(0));
+        matrix.format.fields[1] = Field::float(Role::Min, float, period);
+        matrix
+    };
     let per_matrix = |matrix| MatrixSpec { factor: Factor::PerMatrix, ..matrix };
     let permuted = |matrix| MatrixSpec { permuted: true, ..matrix };
     three_to_a_layer(&[
@@ -101,6 +106,9 @@ fn varieties() -> Vec<LayerSpec> {
         scaled("fp8_e4m3", Some((E8m0, 128))),
         per_matrix(MatrixSpec::named("q4_k").unwrap()),
         per_matrix(MatrixSpec::named("bf16").unwrap()),
+        affine(3, F16, 32),
+        affine(8, Bf16, 128),
+        affine(6, Bf16, 64),
     ])
 }
 

@@ -1,15 +1,17 @@
 //! From the tensors of one matrix to its format and the way to read it. Every shape is checked here.
 
+mod integers;
+mod mlx;
 mod parts;
 
 use ftgen_formats::{
-    Arrangement, ArrayLayout, Arrays, BLOCK, Codes, Encoding, Factor, Field, Float, GRANULE, GgmlType, Integer,
-    MatrixSpec, Role, Storage, TILE_ROWS,
+    Arrangement, ArrayLayout, Arrays, BLOCK, Encoding, Factor, Field, Float, GRANULE, GgmlType, MatrixSpec, Role, Rows,
+    Storage, TILE_ROWS,
 };
 
 use self::parts::scale_float;
 use crate::error::{error, require};
-use crate::quantization::{Packing, Quantization};
+use crate::quantization::Quantization;
 use crate::tensor::{Kind, Tensor};
 use crate::{CheckpointError, Result};
 
@@ -18,6 +20,8 @@ const SCALES: &[&str] = &["weight_scale", "weight_scale_inv", "scale", "scales",
 const ZEROS: &[&str] = &["weight_zero_point", "qzeros"];
 const GROUPS: &[&str] = &["weight_g_idx", "g_idx"];
 const GLOBAL_SCALE: &[&str] = &["weight_scale_2", "weight_global_scale"];
+/// MLX adds one to each group.
+const OFFSETS: &[&str] = &["biases"];
 const BIAS: &[&str] = &["bias"];
 /// These matter only to an engine that quantizes activations as the checkpoint prescribes, or repeat the geometry.
 const IGNORED: &[&str] =
@@ -34,6 +38,8 @@ pub(crate) struct Part<'a> {
     pub offset: usize,
     pub bytes: usize,
     pub layout: ArrayLayout,
+    /// Added to each 32-bit word as it is read.
+    pub word_addend: u32,
 }
 
 pub(crate) struct Matrix<'a> {
@@ -62,6 +68,10 @@ pub(crate) struct Container<'a> {
 /// The scales' rows and columns.
 type Grid = [usize; 2];
 
+pub(crate) fn is_ignored(suffix: &str) -> bool {
+    IGNORED.contains(&suffix)
+}
+
 fn refuse(tensor: &Tensor, reason: impl std::fmt::Display) -> CheckpointError {
     error!(Unsupported, "the tensor {:?} {reason}", tensor.name)
 }
@@ -77,19 +87,17 @@ impl<'a> Container<'a> {
         let mut matrix = match (&codes.kind, suffix) {
             (Kind::Ggml(kind), _) => self.ggml(codes, kind)?,
             (&Kind::Float(float), _) => self.floats(codes, float)?,
+            (Kind::I32, "weight") if self.find(&["scales"]).is_some() => self.mlx(codes)?,
             (Kind::I32, "qweight") => self.gptq_or_awq(codes)?,
             (Kind::I32, "weight_packed") => self.packed_integers(codes)?,
             (Kind::I8, _) if self.has_shape(codes, [self.rows, self.columns]) => self.bytes(codes)?,
             (Kind::U8 | Kind::I8 | Kind::F4, _) => self.fp4(codes, suffix == "blocks")?,
             _ => return Err(refuse_kind(codes, "weights")),
         };
-        if let Some((_, bias)) = self.find(BIAS) {
-            self.expect(bias, &[self.rows])?;
-            (matrix.spec.bias, matrix.parts.bias) = (true, Some(self.column(bias)?));
-        }
+        self.add_bias(&mut matrix)?;
         let used =
             |tensor: &Tensor| matrix.parts.iter().chain([&matrix.codes]).any(|part| std::ptr::eq(part.tensor, tensor));
-        match self.tensors.iter().find(|(suffix, tensor)| !used(tensor) && !IGNORED.contains(&suffix.as_str())) {
+        match self.tensors.iter().find(|(suffix, tensor)| !used(tensor) && !is_ignored(suffix)) {
             Some((_, tensor)) => {
                 Err(refuse(tensor, format_args!("has no part in {} weights", matrix.spec.format.name)))
             }
@@ -97,8 +105,17 @@ impl<'a> Container<'a> {
         }
     }
 
+    pub fn add_bias(&self, matrix: &mut Matrix<'a>) -> Result<()> {
+        let Some((_, bias)) = self.find(BIAS) else { return Ok(()) };
+        require!(!matrix.spec.bias, Malformed, "{}", refuse(bias, "is a second bias of its matrix"));
+        self.expect(bias, &[self.rows])?;
+        (matrix.spec.bias, matrix.parts.bias) = (true, Some(self.column(bias)?));
+        matrix.storage.bias_rows = self.own_rows();
+        Ok(())
+    }
+
     fn refuse_strangers(&self) -> Result<()> {
-        let known = [CODES, SCALES, ZEROS, GROUPS, GLOBAL_SCALE, BIAS, IGNORED];
+        let known = [CODES, SCALES, ZEROS, OFFSETS, GROUPS, GLOBAL_SCALE, BIAS, IGNORED];
         match self.tensors.iter().find(|(suffix, _)| !known.iter().any(|list| list.contains(&suffix.as_str()))) {
             Some((_, tensor)) => Err(refuse(tensor, "is of a quantization scheme that ftgen does not read")),
             None => Ok(()),
@@ -172,98 +189,23 @@ impl<'a> Container<'a> {
         Ok(matrix)
     }
 
-    /// Plain int8.
-    fn bytes(&self, codes: &'a Tensor) -> Result<Matrix<'a>> {
-        let mut matrix = self.start_integers(self.oriented(codes, [self.rows, self.columns], 8)?)?;
-        matrix.storage.signed = true;
-        self.add_compressed_tensors_groups(matrix)
-    }
-
-    fn packed_integers(&self, codes: &'a Tensor) -> Result<Matrix<'a>> {
-        let bits = self.bits(codes, 1, self.columns)?;
-        self.expect(codes, &[self.rows, self.columns / 32 * bits])?;
-        self.add_compressed_tensors_groups(self.start_integers(self.part(codes, bits, Arrangement::Rows))?)
-    }
-
-    fn add_compressed_tensors_groups(&self, mut matrix: Matrix<'a>) -> Result<Matrix<'a>> {
-        let ArrayLayout { bits, arrangement, .. } = matrix.codes.layout;
-        let [rows, groups] = self.add_scales(&mut matrix, self.require(SCALES)?.1, arrangement != Arrangement::Rows)?;
-        if let Some((_, zeros)) = self.find(ZEROS) {
-            let part = match zeros.kind {
-                Kind::I32 if rows == self.rows => {
-                    self.expect(zeros, &[rows / 32 * bits, groups])?;
-                    self.part(zeros, bits, Arrangement::ColumnWords)
-                }
-                Kind::I8 => {
-                    matrix.storage.zero_shift = 1 << (bits - 1);
-                    self.like_scales(zeros, &matrix, 8)?
-                }
-                _ => return Err(refuse_kind(zeros, "zero points")),
-            };
-            add_zeros(&mut matrix, part, 0);
-        }
-        self.add_groups(&mut matrix, true)?;
-        Ok(matrix)
-    }
-
-    fn gptq_or_awq(&self, codes: &'a Tensor) -> Result<Matrix<'a>> {
-        let undeclared = || refuse(codes, "needs a quantization_config that says whether it is GPTQ or AWQ");
-        let packing = self.quantization.packing.ok_or_else(undeclared)?;
-        let (bits, shape, arrangements) = if packing == Packing::Awq {
-            (4, [self.columns, self.rows / 8], [Arrangement::AwqColumns; 2])
-        } else {
-            let bits = self.bits(codes, 0, self.columns)?;
-            (bits, [self.columns / 32 * bits, self.rows], [Arrangement::RowWords(4), Arrangement::Columns])
-        };
-        self.expect(codes, &shape)?;
-        let mut matrix = self.start_integers(self.part(codes, bits, arrangements[0]))?;
-        let ((_, scales), (_, zeros)) = (self.require(SCALES)?, self.require(ZEROS)?);
-        let [rows, groups] = self.add_scales(&mut matrix, scales, true)?;
-        if rows != self.rows {
-            return Err(self.wrong_shape(scales, &[groups, self.rows]));
-        }
-        if !matches!(zeros.kind, Kind::I32) {
-            return Err(refuse_kind(zeros, "zero points"));
-        }
-        self.expect(zeros, &[groups, rows / 32 * bits])?;
-        let (part, less) = (self.part(zeros, bits, arrangements[1]), i32::from(packing == Packing::GptqV1));
-        if self.quantization.symmetric {
-            (matrix.parts.zeros, matrix.storage.symmetric_zero) = (Some(part), (1 << (bits - 1)) - less as u32);
-        } else {
-            add_zeros(&mut matrix, part, less);
-        }
-        self.add_groups(&mut matrix, self.quantization.act_order)?;
-        Ok(matrix)
+    fn own_rows(&self) -> Rows {
+        self.half.map_or(Rows::ALL, |half| Rows::of_half(half, self.rows, self.interleaved))
     }
 
     fn start(&self, format: &str, codes: Part<'a>) -> Result<Matrix<'a>> {
         let spec = MatrixSpec { factor: Factor::None, ..MatrixSpec::named(format)? };
-        let (first_row, row_step) = match self.half {
-            None => (0, 1),
-            Some(half) if self.interleaved => (half, 2),
-            Some(half) => (half * self.rows / 2, 1),
+        let storage = Storage {
+            blocks: None,
+            signed: false,
+            group: [1, self.columns],
+            zero_shift: 0,
+            symmetric_zero: 0,
+            ambiguous_zero: None,
+            rows: self.own_rows(),
+            bias_rows: Rows::ALL,
         };
-        let group = [1, self.columns];
-        let storage =
-            Storage { blocks: None, signed: false, group, zero_shift: 0, symmetric_zero: 0, first_row, row_step };
         Ok(Matrix { spec, storage, codes, parts: Arrays::NONE })
-    }
-
-    /// Symmetric, and without scales so far.
-    fn start_integers(&self, codes: Part<'a>) -> Result<Matrix<'a>> {
-        let (mut matrix, bits) = (self.start("int4_sym", codes)?, codes.layout.bits);
-        matrix.spec.format.name = format!("int{bits}_sym");
-        matrix.spec.format.codes = Codes::Integer(Integer::new(bits, -(1 << (bits - 1))));
-        matrix.spec.format.fields.clear();
-        Ok(matrix)
-    }
-
-    /// The width of the numbers that an axis of 32-bit words packs.
-    fn bits(&self, codes: &'a Tensor, axis: usize, numbers: usize) -> Result<usize> {
-        let bits = self.shape(codes)?.get(axis).map_or(0, |words| words / (numbers / 32));
-        let unfit =
-            || refuse(codes, format_args!("has the shape {:?}, not {numbers} inputs of 1 to 8 bits", codes.shape));
-        (1..=8).contains(&bits).then_some(bits).ok_or_else(unfit)
     }
 
     /// Scales per tensor and per row become the factor; those per group or block, a field.
@@ -298,7 +240,7 @@ impl<'a> Container<'a> {
             return Err(refuse(scales, format_args!("has groups of {group_columns}, no multiple of {FINEST_GROUP}")));
         }
         // A tile's rows can share one copy only if they all lie in one group.
-        let tiles_agree = group_rows.is_multiple_of(TILE_ROWS * matrix.storage.row_step);
+        let tiles_agree = group_rows.is_multiple_of(TILE_ROWS * matrix.storage.rows.step);
         let shared = tiles_agree && period >= GRANULE && matrix.spec.format.is_float();
         let field = Field { shared, ..Field::float(Role::Scale, if shared { Float::F32 } else { float }, period) };
         matrix.spec.format.fields = vec![field];
@@ -321,30 +263,7 @@ impl<'a> Container<'a> {
         let Some((_, zeros)) = self.find(ZEROS) else { return Ok(()) };
         require!(zeros.kind.bytes(&zeros.shape).is_some(), Unsupported, "{}", refuse_kind(zeros, "zero points"));
         let layout = ArrayLayout { lines: 1, bits: 8, float: None, arrangement: Arrangement::Rows };
-        matrix.parts.zeros = Some(Part { tensor: zeros, offset: 0, bytes: zeros.bytes, layout });
+        matrix.parts.zeros = Some(Part { tensor: zeros, offset: 0, bytes: zeros.bytes, layout, word_addend: 0 });
         Ok(())
     }
-
-    fn add_groups(&self, matrix: &mut Matrix<'a>, act_order: bool) -> Result<()> {
-        let Some((_, groups)) = self.find(GROUPS) else { return Ok(()) };
-        if !matches!(groups.kind, Kind::I32) {
-            return Err(refuse_kind(groups, "group numbers"));
-        }
-        self.expect(groups, &[self.columns])?;
-        let mut part = self.part(groups, 32, Arrangement::Rows);
-        part.layout.lines = 1;
-        matrix.parts.groups = Some(part);
-        matrix.spec.permuted = act_order && matrix.storage.group[1] < self.columns;
-        Ok(())
-    }
-}
-
-/// Makes a symmetric integer format asymmetric. Each zero point is stored this much too small.
-fn add_zeros<'a>(matrix: &mut Matrix<'a>, zeros: Part<'a>, less: i32) {
-    let (format, bits) = (&mut matrix.spec.format, matrix.codes.layout.bits);
-    let period = format.field(Role::Scale).map_or(BLOCK, |scale| scale.period);
-    format.name = format!("int{bits}_asym");
-    format.codes = Codes::Integer(Integer::new(bits, 0));
-    format.fields.push(Field::integer(Role::Zero, Integer::new(bits, less), period));
-    matrix.parts.zeros = Some(zeros);
 }

@@ -23,7 +23,7 @@ impl<'a> Container<'a> {
             rows => rows,
         };
         let layout = ArrayLayout { bits, float: None, arrangement, ..scales.layout };
-        Ok(Part { tensor, offset: narrow(scales.offset), bytes: narrow(scales.bytes), layout })
+        Ok(Part { tensor, offset: narrow(scales.offset), bytes: narrow(scales.bytes), layout, word_addend: 0 })
     }
 
     pub(super) fn find(&self, suffixes: &[&str]) -> Option<(&'a str, &'a Tensor)> {
@@ -84,7 +84,7 @@ impl<'a> Container<'a> {
         let lines = tensor.shape.get(usize::from(self.stack.is_some())).copied().unwrap_or(1);
         let (layout, bytes) =
             (ArrayLayout { lines, bits, float: scale_float(tensor), arrangement }, tensor.bytes / experts);
-        Part { tensor, offset: expert * bytes, bytes, layout }
+        Part { tensor, offset: expert * bytes, bytes, layout, word_addend: 0 }
     }
 
     /// A tensor of this many rows and elements in each, stored either way round.

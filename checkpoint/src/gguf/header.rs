@@ -1,13 +1,13 @@
 //! A GGUF file's keys and tensor table. Every count is checked against the bytes that remain before it is used.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 
-use ftgen_formats::{Float, GgmlType};
+use serde_json::Value;
 
 use crate::Result;
 use crate::error::{error, require};
 use crate::file::Data;
+use crate::json::{self, Object};
 use crate::model::MAX_LAYERS;
 use crate::tensor::{Kind, Tensor};
 
@@ -24,16 +24,11 @@ const CHUNK_BYTES: u64 = 2 << 20;
 const STRING: u32 = 8;
 const ARRAY: u32 = 9;
 
-#[derive(Debug)]
-pub(super) enum Value {
-    /// One number, or an array short enough to have one for each layer.
-    Numbers(Vec<f64>),
-    Text(String),
-    Skipped,
-}
+/// Stands for a value that is too long to bear on the experts.
+const SKIPPED: &str = "(too long)";
 
 pub(super) struct Header {
-    pub keys: HashMap<String, Value>,
+    pub keys: Object,
     pub tensors: Vec<Tensor>,
     pub files: Vec<Arc<dyn Data>>,
 }
@@ -47,53 +42,30 @@ impl Header {
         require!(matches!(version, 2 | 3), Unsupported, "GGUF version {version}; ftgen reads versions 2 and 3");
         let (tensors, keys) = (reader.count("tensors", MAX_TENSORS)?, reader.count("keys", MAX_KEYS)?);
         let keys = (0..keys).map(|_| Ok((reader.name()?, reader.value()?))).collect::<Result<_>>()?;
-        let tensors = (0..tensors).map(|_| reader.tensor(file)).collect::<Result<_>>()?;
-        let mut header = Self { keys, tensors, files: vec![file.clone()] };
+        let mut tensors: Vec<_> = (0..tensors).map(|_| reader.tensor(file)).collect::<Result<_>>()?;
+        let mut header = Self { keys, tensors: Vec::new(), files: vec![file.clone()] };
 
-        let alignment = header.count("general.alignment", 0)?.unwrap_or(32) as u64;
+        let alignment = header.count("general.alignment")?.unwrap_or(32) as u64;
         let usable = alignment.is_power_of_two() && alignment <= MAX_HEADER_BYTES;
         require!(usable, Malformed, "the alignment {alignment} is no small power of two");
         let start = reader.position.next_multiple_of(alignment);
-        header.tensors.sort_by_key(|tensor| tensor.offset);
+        tensors.sort_by_key(|(_, tensor)| tensor.offset);
+        let architecture = header.keys.get("general.architecture").and_then(Value::as_str);
+        super::types::resolve(&mut tensors, architecture.unwrap_or_default(), alignment)?;
         let mut end = 0;
-        for tensor in &mut header.tensors {
+        for (_, mut tensor) in tensors {
             tensor.offset = tensor.offset.saturating_add(start);
             require!(tensor.offset >= end, Malformed, "the tensor {:?} overlaps another", tensor.name);
             end = tensor.offset.saturating_add(tensor.bytes as u64);
+            header.tensors.push(tensor);
         }
         file.require_len(end)?;
         Ok(header)
     }
 
-    /// A key's one number, or this layer's.
-    pub fn number(&self, key: &str, layer: usize) -> Result<Option<f64>> {
-        match self.keys.get(key) {
-            None => Ok(None),
-            Some(Value::Numbers(numbers)) if numbers.len() == 1 => Ok(Some(numbers[0])),
-            Some(Value::Numbers(numbers)) if layer < numbers.len() => Ok(Some(numbers[layer])),
-            Some(_) => Err(error!(Malformed, "the key {key:?} is neither a number nor one for each layer")),
-        }
-    }
-
-    pub fn count(&self, key: &str, layer: usize) -> Result<Option<usize>> {
-        let Some(number) = self.number(key, layer)? else { return Ok(None) };
-        require!(number >= 0.0 && number.fract() == 0.0, Malformed, "the key {key:?} is {number}, not a count");
-        Ok(Some(number as usize))
-    }
-}
-
-fn kind_of(id: u32) -> Kind {
-    match id {
-        0 => Kind::Float(Float::F32),
-        1 => Kind::Float(Float::F16),
-        30 => Kind::Float(Float::Bf16),
-        43 => Kind::Float(Float::E4m3),
-        133..=158 | 202..=399 => Kind::Other(format!("the type id {id}, from the fork ik_llama.cpp")),
-        44.. => Kind::Other(format!("the unknown type id {id}, from a fork or a newer ggml")),
-        _ => {
-            let known = GgmlType::ALL.iter().find(|kind| kind.id == id);
-            known.map_or_else(|| Kind::Other(format!("the type id {id}")), Kind::Ggml)
-        }
+    pub fn count(&self, key: &str) -> Result<Option<usize>> {
+        let wrong = |value| error!(Malformed, "the key {key:?} is {}, not a count", json::brief(value));
+        self.keys.get(key).map(|value| json::count(value).ok_or_else(|| wrong(value))).transpose()
     }
 }
 
@@ -150,28 +122,31 @@ impl Reader<'_> {
         self.text(bytes)
     }
 
-    fn number(&mut self, kind: u32) -> Result<f64> {
+    fn number(&mut self, kind: u32) -> Result<Value> {
         let bytes = number_bytes(kind)?;
         let (bits, spare) = (self.unsigned(bytes)?, 64 - 8 * bytes);
+        // JSON has no infinities, but `json::number` reads them from text.
+        let real = |number: f64| if number.is_finite() { number.into() } else { number.to_string().into() };
         Ok(match kind {
-            1 | 3 | 5 | 11 => ((bits << spare) as i64 >> spare) as f64,
-            6 => f32::from_bits(bits as u32).into(),
-            12 => f64::from_bits(bits),
-            _ => bits as f64,
+            1 | 3 | 5 | 11 => ((bits << spare) as i64 >> spare).into(),
+            6 => real(f32::from_bits(bits as u32).into()),
+            12 => real(f64::from_bits(bits)),
+            _ => bits.into(),
         })
     }
 
     fn value(&mut self) -> Result<Value> {
         match self.u32()? {
             STRING => match self.unsigned(8)? {
-                bytes @ ..=256 => self.text(bytes).map(Value::Text),
-                bytes => self.skip(bytes).map(|()| Value::Skipped),
+                bytes @ ..=256 => self.text(bytes).map(Value::from),
+                bytes => self.skip(bytes).map(|()| SKIPPED.into()),
             },
             ARRAY => self.array(),
-            kind => Ok(Value::Numbers(vec![self.number(kind)?])),
+            kind => self.number(kind),
         }
     }
 
+    /// One number stands for all layers.
     fn array(&mut self) -> Result<Value> {
         let (kind, count) = (self.u32()?, self.count("items in an array", 1 << 26)?);
         if kind == STRING {
@@ -179,22 +154,19 @@ impl Reader<'_> {
         } else if count > MAX_LAYERS as u64 {
             self.skip(count * number_bytes(kind)? as u64)?;
         } else {
-            return (0..count).map(|_| self.number(kind)).collect::<Result<_>>().map(Value::Numbers);
+            return if count == 1 { self.number(kind) } else { (0..count).map(|_| self.number(kind)).collect() };
         }
-        Ok(Value::Skipped)
+        Ok(SKIPPED.into())
     }
 
-    /// Its offset still counts from the start of the data.
-    fn tensor(&mut self, file: &Arc<dyn Data>) -> Result<Tensor> {
+    /// With its type id, which is yet to give it a kind and a size. Its offset counts from the start of the data.
+    fn tensor(&mut self, file: &Arc<dyn Data>) -> Result<(u32, Tensor)> {
         let (name, dimensions) = (self.name()?, self.u32()?);
         require!(dimensions <= MAX_DIMENSIONS, Malformed, "the tensor {name:?} has {dimensions} dimensions");
         let mut shape = (0..dimensions).map(|_| Ok(self.unsigned(8)? as usize)).collect::<Result<Vec<_>>>()?;
         shape.reverse();
-        let (kind, offset) = (kind_of(self.u32()?), self.unsigned(8)?);
-        let bytes = if matches!(kind, Kind::Other(_)) { Some(0) } else { kind.bytes(&shape) };
-        let bytes =
-            bytes.ok_or_else(|| error!(Malformed, "the tensor {name:?} has {kind}, which cannot fill {shape:?}"))?;
-        Ok(Tensor { name, kind, shape, file: file.clone(), offset, bytes })
+        let (id, offset) = (self.u32()?, self.unsigned(8)?);
+        Ok((id, Tensor { name, kind: Kind::U8, shape, file: file.clone(), offset, bytes: 0 }))
     }
 }
 

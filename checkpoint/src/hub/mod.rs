@@ -8,48 +8,100 @@
 //! ```
 
 mod client;
+mod environment;
+mod remote_file;
 
-use std::borrow::Cow;
-use std::fs::{self, File};
-use std::io::{Read, Write};
+use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
-use sha2::{Digest, Sha256};
-
 use self::client::{Client, Listing, is_hash};
+use self::remote_file::RemoteFile;
+use crate::Result;
 use crate::error::{error, require};
-use crate::file::{Data, Folder, LocalFile, LocalFolder};
-use crate::{CheckpointError, Result};
+use crate::file::{Data, Folder, LocalFolder};
 
-/// Transfers in a row that may bring nothing before a download is given up.
-const ATTEMPTS: usize = 3;
-
-/// One revision of a repository. A revision that the cache knows is used without asking for a newer one.
+/// One revision of a repository.
 pub(crate) struct Snapshot {
     client: Arc<Client>,
     repository: String,
     revision: String,
     cache: PathBuf,
-    commit: OnceLock<String>,
+    /// Settled by the first request, so that all files are of one commit.
+    commit: OnceLock<Commit>,
+}
+
+struct Commit {
+    hash: String,
+    /// The hub is not to be asked, or does not answer.
+    is_offline: bool,
 }
 
 impl Snapshot {
     pub fn new(repository: &str, revision: &str) -> Result<Self> {
         let plain = revision.split('/').all(|word| !word.is_empty() && !word.starts_with('.'));
         require!(plain, BadOptions, "{revision:?} is no branch, tag or commit");
-        let cache = client::cache_folder().join(format!("models--{}", repository.replace('/', "--")));
-        let named = fs::read_to_string(cache.join("refs").join(revision)).unwrap_or_else(|_| revision.into());
-        let commit = if is_hash(named.trim()) { named.trim().to_owned().into() } else { OnceLock::new() };
-        let client = Arc::new(Client::from_environment());
-        Ok(Self { client, repository: repository.into(), revision: revision.into(), cache, commit })
+        let cache = environment::cache_folder().join(format!("models--{}", repository.replace('/', "--")));
+        let client = Arc::new(Client::from_environment()?);
+        let snapshot =
+            Self { client, repository: repository.into(), revision: revision.into(), cache, commit: OnceLock::new() };
+        if environment::is_offline() || is_hash(revision) {
+            let absent = || error!(NotFound, "no such folder, it is not in the hub cache, and HF_HUB_OFFLINE is set");
+            let hash = snapshot.cached_commit().ok_or_else(absent)?;
+            snapshot.commit.get_or_init(|| Commit { hash, is_offline: environment::is_offline() });
+        }
+        Ok(snapshot)
+    }
+
+    fn cached_commit(&self) -> Option<String> {
+        let named = fs::read_to_string(self.cache.join("refs").join(&self.revision)).unwrap_or(self.revision.clone());
+        Some(named.trim().to_owned()).filter(|hash| is_hash(hash))
+    }
+
+    fn folder(&self, commit: &Commit) -> PathBuf {
+        self.cache.join("snapshots").join(&commit.hash)
+    }
+
+    /// Asks for a file, and so learns where the revision now stands. The answer is `None` if the hub gave none.
+    fn resolve(&self, name: &str) -> Result<(&Commit, Option<Option<Listing>>)> {
+        if let Some(commit) = self.commit.get() {
+            return Ok((commit, None));
+        }
+        let (commit, answer) =
+            match (self.client.list(&self.client.url(&self.repository, &self.revision, name)), self.cached_commit()) {
+                (Ok((Some(hash), listing)), _) => {
+                    note(&self.cache.join("refs").join(&self.revision), &hash);
+                    (Commit { hash, is_offline: false }, Some(listing))
+                }
+                (Ok((None, _)), _) => {
+                    let advice = "a GGUF model is named OWNER/MODEL/FILE.gguf";
+                    return Err(error!(
+                        NotFound,
+                        "no such folder, and the hub has no {name} at that name and revision; {advice}"
+                    ));
+                }
+                (Err(crate::CheckpointError::Hub(cause)), Some(hash)) => {
+                    tracing::warn!(
+                        "using the cached {}, which may be out of date: {}",
+                        self.repository,
+                        cause.trim_start_matches("no such folder, and ")
+                    );
+                    (Commit { hash, is_offline: true }, None)
+                }
+                (Err(error), _) => return Err(error),
+            };
+        Ok((self.commit.get_or_init(|| commit), answer))
     }
 }
 
 /// The cache may be read-only, and its notes only save requests.
 fn note(path: &Path, text: &str) {
-    if let Err(cause) = create_parent(path).and_then(|()| fs::write(path, text)) {
-        tracing::debug!("cannot write {}: {cause}", path.display());
+    if fs::read(path).is_ok_and(|old| old == text.as_bytes()) {
+        return;
+    }
+    let written = create_parent(path).map_err(ftgen_core::Error::io(path));
+    if let Err(cause) = written.and_then(|()| ftgen_core::disk::write_atomically(path, text.as_bytes())) {
+        tracing::debug!("cannot write to the hub cache: {cause}");
     }
 }
 
@@ -59,142 +111,43 @@ fn create_parent(path: &Path) -> std::io::Result<()> {
 
 impl Folder for Snapshot {
     fn find(&self, name: &str) -> Result<Option<Arc<dyn Data>>> {
-        let snapshot = |commit: &str| self.cache.join("snapshots").join(commit);
-        let absence = self.commit.get().map(|commit| self.cache.join(".no_exist").join(commit).join(name));
-        if let Some(folder) = self.commit.get().map(|commit| snapshot(commit)) {
-            // A cached index shows that there is no single file, which saves asking.
-            let is_sharded = folder.join(format!("{name}.index.json")).exists();
-            if folder.join(name).exists() || is_sharded || self.client.offline {
-                return LocalFolder(folder).find(name);
-            }
+        let (commit, answer) = self.resolve(name)?;
+        let (folder, absence) = (self.folder(commit), self.cache.join(".no_exist").join(&commit.hash).join(name));
+        // A cached index shows that there is no single file, which saves asking.
+        let is_sharded = folder.join(format!("{name}.index.json")).exists();
+        if folder.join(name).exists() || is_sharded || absence.exists() || commit.is_offline {
+            return LocalFolder(folder).find(name);
         }
-        if absence.as_ref().is_some_and(|path| path.exists()) {
-            return Ok(None);
-        }
-        require!(
-            !self.client.offline,
-            NotFound,
-            "no such folder, it is not in the hub cache, and HF_HUB_OFFLINE is set"
-        );
-        let revision = self.commit.get().unwrap_or(&self.revision);
-        let Some(listing) = self.client.list(&self.client.url(&self.repository, revision, name))? else {
-            let advice = "a GGUF model is named OWNER/MODEL/FILE.gguf";
-            let unknown =
-                || error!(NotFound, "no such folder, and the hub has no {name} at that name and revision; {advice}");
-            note(&absence.ok_or_else(unknown)?, "");
+        let url = self.client.url(&self.repository, &commit.hash, name);
+        let Some(listing) = answer.map_or_else(|| self.client.list(&url).map(|(_, listing)| listing), Ok)? else {
+            note(&absence, "");
             return Ok(None);
         };
-        let commit = self.commit.get_or_init(|| {
-            note(&self.cache.join("refs").join(&self.revision), &listing.commit);
-            listing.commit.clone()
-        });
-        let (url, link) = (self.client.url(&self.repository, commit, name), snapshot(commit).join(name));
-        let (client, cache) = (self.client.clone(), self.cache.clone());
-        Ok(Some(Arc::new(RemoteFile { client, url, name: name.into(), listing, cache, link, local: OnceLock::new() })))
+        Ok(Some(Arc::new(RemoteFile::new(self.client.clone(), url, name, listing, &self.cache, &folder)?)))
+    }
+
+    fn names(&self) -> Result<Vec<String>> {
+        let cached = self.cached_commit().map(|hash| self.cache.join("snapshots").join(hash));
+        let listed = match self.commit.get() {
+            Some(Commit { is_offline: true, .. }) => Err(error!(NotFound, "it is not in the hub cache")),
+            commit => self.client.files(&self.repository, commit.map_or(&self.revision, |commit| &commit.hash)),
+        };
+        let mut names = listed.or_else(|error| {
+            cached.map(|folder| cached_names(&folder)).filter(|names| !names.is_empty()).ok_or(error)
+        })?;
+        names.retain(|name| name.split('/').all(|word| !word.is_empty() && !word.starts_with('.')));
+        names.sort();
+        Ok(names)
     }
 }
 
-struct RemoteFile {
-    client: Arc<Client>,
-    url: String,
-    name: String,
-    listing: Listing,
-    cache: PathBuf,
-    link: PathBuf,
-    local: OnceLock<LocalFile>,
-}
-
-impl RemoteFile {
-    fn blob(&self, extension: &str) -> PathBuf {
-        self.cache.join("blobs").join(&self.listing.hash).with_extension(extension)
-    }
-
-    /// The lock that the hub's own client takes, so that no two threads or processes fetch one blob.
-    fn lock(&self) -> Result<File> {
-        let folder = self.cache.with_file_name(".locks").join(self.cache.file_name().unwrap_or_default());
-        let path = folder.join(format!("{}.lock", self.listing.hash));
-        let lock = create_parent(&path).and_then(|()| File::create(&path));
-        lock.and_then(|lock| lock.lock().map(|()| lock)).map_err(CheckpointError::io(&path))
-    }
-
-    /// Appends to what an earlier attempt left, and hashes it all.
-    fn fetch_blob(&self, advance: &dyn Fn(u64)) -> Result<()> {
-        let (partial, len) = (self.blob("incomplete"), self.listing.len);
-        let io = CheckpointError::io(&partial);
-        create_parent(&partial).map_err(&io)?;
-        let mut file = File::options().read(true).append(true).create(true).open(&partial).map_err(&io)?;
-        let (mut hash, mut done, mut buffer) = (Sha256::new(), 0, vec![0; 1 << 20]);
-        while let count @ 1.. = file.read(&mut buffer).map_err(&io)? {
-            hash.update(&buffer[..count]);
-            done += count as u64;
+/// With those in its folders.
+fn cached_names(folder: &Path) -> Vec<String> {
+    let below = |name: String| match folder.join(&name) {
+        inner if inner.is_dir() && !inner.is_symlink() => {
+            cached_names(&inner).iter().map(|rest| format!("{name}/{rest}")).collect()
         }
-        let mut failures = 0;
-        while done < len {
-            require!(failures < ATTEMPTS, Hub, "{} broke off at {done} of {len} bytes; run again to resume", self.name);
-            failures += 1;
-            let mut body = self.client.get(&self.url, done..len)?;
-            while let Ok(count @ 1..) = body.read(&mut buffer) {
-                file.write_all(&buffer[..count]).map_err(&io)?;
-                hash.update(&buffer[..count]);
-                (done, failures) = (done + count as u64, 0);
-                advance(count as u64);
-            }
-        }
-        let hash: String = hash.finalize().iter().map(|byte| format!("{byte:02x}")).collect();
-        if done > len || hash.len() == self.listing.hash.len() && !hash.eq_ignore_ascii_case(&self.listing.hash) {
-            fs::remove_file(&partial).map_err(&io)?;
-            return Err(error!(Hub, "{} arrived damaged: its checksum is not the hub's; run again", self.name));
-        }
-        file.sync_all().and_then(|()| fs::rename(&partial, self.blob(""))).map_err(&io)
-    }
-
-    fn link_blob(&self) -> std::io::Result<()> {
-        let up = "../".repeat(2 + self.name.matches('/').count());
-        create_parent(&self.link)?;
-        match std::os::unix::fs::symlink(format!("{up}blobs/{}", self.listing.hash), &self.link) {
-            Err(cause) if cause.kind() == std::io::ErrorKind::AlreadyExists => Ok(()),
-            result => result,
-        }
-    }
-}
-
-impl Data for RemoteFile {
-    fn name(&self) -> Cow<'_, str> {
-        self.name.as_str().into()
-    }
-
-    fn len(&self) -> u64 {
-        self.listing.len
-    }
-
-    fn read(&self, offset: u64, len: usize) -> Result<Cow<'_, [u8]>> {
-        if let Some(local) = self.local.get() {
-            return local.read(offset, len);
-        }
-        let mut bytes = vec![0; len];
-        if len > 0 {
-            let transfer = self.client.get(&self.url, offset..offset + len as u64)?.read_exact(&mut bytes);
-            transfer.map_err(|cause| error!(Hub, "the transfer broke off: {cause}"))?;
-        }
-        Ok(bytes.into())
-    }
-
-    fn missing_bytes(&self) -> u64 {
-        let present = ["", "incomplete"].iter().find_map(|extension| self.blob(extension).metadata().ok());
-        self.listing.len.saturating_sub(present.map_or(0, |present| present.len()))
-    }
-
-    fn download(&self, advance: &dyn Fn(u64)) -> Result<()> {
-        if self.local.get().is_some() {
-            return Ok(());
-        }
-        let _lock = self.lock()?;
-        if !self.blob("").exists() {
-            self.fetch_blob(advance)?;
-        }
-        self.link_blob().map_err(CheckpointError::io(&self.link))?;
-        let local = LocalFile::open(&self.blob(""))?;
-        self.local.get_or_init(|| local);
-        Ok(())
-    }
+        _ => vec![name],
+    };
+    LocalFolder(folder.to_owned()).names().unwrap_or_default().into_iter().flat_map(below).collect()
 }

@@ -36,6 +36,10 @@ pub fn activation_with(
             let (gate, up) = (graph.float_by(Min, gate, limit), graph.clamp(up, limit));
             (swish(&mut graph, gate, alpha), graph.float_by(Add, up, 1.0))
         }
+        Activation::SoftCapped { gate_cap, up_cap } => {
+            let (capped, exponent) = (graph.soft_cap(gate, gate_cap), graph.float_by(Mul, gate, -1.0));
+            (quotient(&mut graph, capped, exponent), up_cap.map_or(up, |cap| graph.soft_cap(up, cap)))
+        }
         Activation::GeluTanh => {
             // (1 + tanh z) / 2 is the sigmoid of 2z.
             let slope = -2.0 * std::f32::consts::FRAC_2_PI.sqrt();
@@ -59,6 +63,24 @@ impl Graph {
     fn clamp(&mut self, value: Value, limit: f32) -> Value {
         let below = self.float_by(Min, value, limit);
         self.float_by(Max, below, -limit)
+    }
+
+    /// `cap * tanh(value / cap)`, by the Padé approximant of degrees 9 and 8. It is good to 7e-6 up to where it reaches 1,
+    /// and unlike a difference of exponentials it keeps small values exact.
+    fn soft_cap(&mut self, value: Value, cap: f32) -> Value {
+        const REACHES_ONE: f32 = 6.297;
+        const COMMON: f32 = 34_459_425.0;
+        let value = self.clamp(value, REACHES_ONE * cap);
+        let ratio = self.float_by(Mul, value, cap.recip());
+        let square = self.float(Mul, ratio, ratio);
+        let mut polynomial = |coefficients: [f32; 5]| {
+            let terms = coefficients.map(|coefficient| self.real(coefficient / COMMON));
+            terms.into_iter().reduce(|sum, term| self.fma(sum, square, term)).expect("five terms")
+        };
+        let above = polynomial([1.0, 990.0, 135_135.0, 4_729_725.0, COMMON]);
+        let below = polynomial([45.0, 13_860.0, 945_945.0, 16_216_200.0, COMMON]);
+        let factor = self.float(Div, above, below);
+        self.float(Mul, value, factor)
     }
 
     fn over_one_plus_exp(&mut self, value: Value, exponent: Value) -> Value {

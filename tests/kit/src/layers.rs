@@ -50,6 +50,9 @@ pub fn every_feature() -> Vec<LayerSpec> {
         each(LayerSpec { gate: None, ..with(Activation::Relu2, uniform("int8_sym")) }, |matrix| {
             (matrix.format.fields, matrix.factor) = (vec![], Factor::PerRow);
         }),
+        each(with(Activation::SoftCapped { gate_cap: 4.0, up_cap: Some(25.0) }, uniform("q4_1")), |matrix| {
+            matrix.format.fields = [Role::Scale, Role::Min].map(|role| Field::float(role, Float::Bf16, 64)).into();
+        }),
         LayerSpec { weight_on_input: true, ..mixed(["q4_1", "f16", "q6_k"]) },
     ]
 }
