@@ -2,10 +2,12 @@
 
 use std::path::PathBuf;
 
+use ftgen_runtime::cpu::placement::Placement;
 pub use ftgen_runtime::step::{floats, ids};
+use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
-use crate::{Bundle, Dtype, Error, Experts, Handover, LayerConfig, Model, ModelOptions, Options, Result};
+use crate::{Bundle, Dtype, Error, Experts, Handover, LayerConfig, Model, ModelOptions, Options, Progress, Result};
 
 pub fn to_json(value: &impl serde::Serialize) -> String {
     serde_json::to_string(value).expect("reports have only plain data")
@@ -26,22 +28,39 @@ pub struct Settings {
 
 impl Settings {
     pub fn parse(text: &str) -> Result<Self> {
-        let bad = |error| Error::Input(format!("options: {error}"));
-        let mut given: Map<String, Value> = serde_json::from_str(text).map_err(bad)?;
-        let bundle = serde_json::from_value(given.remove("bundle").unwrap_or_default()).map_err(bad)?;
+        let mut given: Map<String, Value> =
+            serde_json::from_str(text).map_err(|error| Error::Input(format!("options: {error}")))?;
+        let bundle = given.remove("bundle").unwrap_or_default();
+        let bundle =
+            serde_json::from_value(bundle).map_err(|error| Error::Input(format!("options: bundle: {error}")))?;
         if !given.contains_key("max_decode_tokens") {
             given.entry("tuned_decode_tokens").or_insert(true.into());
         }
-        let model_members = serde_json::to_value(ModelOptions::default()).map_err(bad)?;
+        let model_members = serde_json::to_value(ModelOptions::default()).expect("options are plain data");
         let (for_model, for_run) = given.into_iter().partition(|(name, _)| model_members.get(name).is_some());
-        let run = serde_json::from_value(Value::Object(for_run)).map_err(bad)?;
-        Ok(Self { model: serde_json::from_value(Value::Object(for_model)).map_err(bad)?, run, bundle })
+        Ok(Self { model: parse_members(for_model)?, run: parse_members(for_run)?, bundle })
+    }
+
+    /// Opens a model, on the threads that the options allow.
+    pub fn open(&self, model: &str) -> Result<Model> {
+        Placement::from(&self.run).resolve()?.load(|| Model::open_with(model, &self.model))
     }
 
     pub fn load(&self, model: &Model) -> Result<Experts> {
+        self.load_with_progress(model, &|_, _, _| {})
+    }
+
+    /// Calls `progress(stage, done, total)` from other threads. It counts kernels while `compiling`, and else bytes.
+    pub fn load_with_progress(
+        &self,
+        model: &Model,
+        progress: &(dyn Fn(&'static str, u64, u64) + Sync),
+    ) -> Result<Experts> {
+        let reading = |Progress { stage, done, total, .. }| progress(stage, done, total);
+        let compiling = |done: usize, total: usize| progress("compiling", done as u64, total as u64);
         match &self.bundle {
-            Some(folder) => Experts::load(model, &Bundle::open(folder)?, &self.run),
-            None => crate::load(model, &self.run),
+            Some(folder) => Experts::load_with_progress(model, &Bundle::open(folder)?, &self.run, &reading),
+            None => crate::kernels::compile_and_load(model, &self.run, &compiling, &reading),
         }
     }
 
@@ -51,10 +70,19 @@ impl Settings {
     }
 }
 
+/// serde does not say which member is wrong, so each is tried alone.
+fn parse_members<T: DeserializeOwned>(members: Map<String, Value>) -> Result<T> {
+    for (name, value) in &members {
+        let alone = serde_json::from_value::<T>(Map::from_iter([(name.clone(), value.clone())]).into());
+        alone.map_err(|error| Error::Input(format!("options: {}: {error}", name.escape_debug())))?;
+    }
+    serde_json::from_value(members.into()).map_err(|error| Error::Input(format!("options: {error}")))
+}
+
 /// `options` is the text of [`Settings`].
 pub fn load(model: &str, options: &str) -> Result<Experts> {
     let settings = Settings::parse(options)?;
-    settings.load(&Model::open_with(model, &settings.model)?)
+    settings.load(&settings.open(model)?)
 }
 
 /// From a JSON object with its members.

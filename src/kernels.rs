@@ -1,11 +1,15 @@
 //! Which kernels a model needs, and building them with the profile's schedules.
 
+use std::sync::atomic::{AtomicUsize, Ordering};
+
 use ftgen_codegen::{Family, Key, Problem, Schedule};
 use ftgen_formats::LayerSpec;
+use ftgen_runtime::cpu::placement::Placement;
 use ftgen_runtime::cpu::tier::Tier;
 use ftgen_runtime::gpu::driver::{Device, Target, Vendor};
 use ftgen_runtime::profile::{Hardware, Profile};
 use ftgen_runtime::setup::Setup;
+use rayon::prelude::*;
 
 use crate::{Bundle, Experts, Model, Options, Precision, Progress, Result};
 
@@ -45,8 +49,27 @@ pub fn load(model: &Model, options: &Options) -> Result<Experts> {
 
 /// [`load`], calling `progress` from the threads that read the weights.
 pub fn load_with_progress(model: &Model, options: &Options, progress: &(dyn Fn(Progress) + Sync)) -> Result<Experts> {
+    compile_and_load(model, options, &|_, _| {}, progress)
+}
+
+/// [`load_with_progress`], also calling `compiling(done, total)` with the kernels that are ready.
+pub fn compile_and_load(
+    model: &Model,
+    options: &Options,
+    compiling: &(dyn Fn(usize, usize) + Sync),
+    progress: &(dyn Fn(Progress) + Sync),
+) -> Result<Experts> {
     let setup = Setup::choose(model, options, None)?;
-    let bundle = ftgen_codegen::build_bundle(&setup.keys(), tuned_schedules(options, setup.device.as_ref())?)?;
+    let (keys, schedule) = (setup.keys(), tuned_schedules(options, setup.device.as_ref())?);
+    let done = AtomicUsize::new(0);
+    compiling(0, keys.len());
+    let build = |key| {
+        let unit = ftgen_codegen::build_unit(key, &schedule(key));
+        compiling(done.fetch_add(1, Ordering::Relaxed) + 1, keys.len());
+        unit
+    };
+    let build_all = || keys.par_iter().with_max_len(1).map(build).collect::<Result<_>>();
+    let bundle = Bundle { units: Placement::from(options).resolve()?.load(build_all)? };
     Experts::load_for(setup, model, &bundle, progress)
 }
 

@@ -1,5 +1,18 @@
 //! The `ftgen` command.
 
+// These replace the standard macros, which panic when the disk is full.
+macro_rules! print {
+    ($($text:tt)*) => { $crate::commands::output::write(format_args!($($text)*)) };
+}
+macro_rules! println {
+    ($($text:tt)*) => { print!("{}\n", format_args!($($text)*)) };
+}
+macro_rules! eprintln {
+    ($($text:tt)*) => {{
+        let _ = std::io::Write::write_all(&mut std::io::stderr(), (format!($($text)*) + "\n").as_bytes());
+    }};
+}
+
 mod commands;
 
 use std::process::ExitCode;
@@ -24,13 +37,14 @@ fn main() -> ExitCode {
     tracing_subscriber::fmt()
         .with_max_level(level)
         .with_writer(std::io::stderr)
+        .log_internal_errors(false)
         .without_time()
         .with_target(false)
         .init();
     match cli.command.run() {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
-            eprintln!("error: {error:#}");
+            eprintln!("error: {}", commands::output::with_flags(&format!("{error:#}")));
             ExitCode::FAILURE
         }
     }

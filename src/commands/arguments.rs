@@ -1,14 +1,15 @@
 //! The arguments that several commands share.
 
 use std::num::NonZeroUsize;
+use std::path::PathBuf;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use ftgen_checkpoint::{ACTIVATIONS, Model, ModelOptions};
+use ftgen_checkpoint::{ACTIVATIONS, Model, ModelOptions, WRITERS};
 use ftgen_runtime::{Backend, Options, Precision};
 
 #[derive(clap::Args)]
 pub struct ModelArguments {
-    /// A Hugging Face folder or hub id, a .gguf or packed file, a config.json, or a preset
+    /// A Hugging Face folder, hub id or URL, a .gguf or packed file, a config.json, or a preset
     pub model: String,
     #[command(flatten)]
     pub overrides: ModelOverrides,
@@ -26,25 +27,47 @@ pub struct ModelOverrides {
     /// The sigmoid's slope in the gpt_oss activation
     #[arg(long)]
     alpha: Option<f32>,
-    /// The limit of a clamped activation
+    /// The limit of a clamped activation; 0 drops a clamp that the model states
     #[arg(long)]
     limit: Option<f32>,
+    /// The caps of the soft_capped activation; the second may be 0, for none
+    #[arg(long, value_name = "GATE,UP", value_parser = pair)]
+    caps: Option<(f32, f32)>,
     /// The router's weight multiplies the expert's input, as in Llama 4
     #[arg(long)]
     weight_on_input: bool,
     /// The branch, tag or commit of a hub id
     #[arg(long)]
-    revision: Option<String>,
+    pub revision: Option<String>,
+    /// Merge this PEFT LoRA adapter into unquantized experts; `none` leaves out the one in the model's folder
+    #[arg(long, value_name = "DIR")]
+    adapter: Option<PathBuf>,
+    /// The program that wrote the file, where two would have stored it differently
+    #[arg(long, value_parser = PossibleValuesParser::new(WRITERS), ignore_case = true)]
+    writer: Option<String>,
+    /// Keys and tensors that ftgen does not know, and that do not change the routed experts
+    #[arg(long, value_delimiter = ',', value_name = "NAME,..")]
+    ignore: Vec<String>,
 }
 
 impl ModelArguments {
     pub fn open(&self) -> anyhow::Result<Model> {
-        let ModelOverrides { format, activation, alpha, limit, weight_on_input, revision } = &self.overrides;
+        Ok(Model::open(&self.model, &self.overrides.options())?)
+    }
+}
+
+impl ModelOverrides {
+    pub fn options(&self) -> ModelOptions {
         let mut options = ModelOptions::default();
-        (options.format, options.revision) = (format.clone(), revision.clone());
-        (options.activation, options.alpha, options.limit) = (activation.clone(), *alpha, *limit);
-        options.weight_on_input = *weight_on_input;
-        Ok(Model::open(&self.model, &options)?)
+        options.format = self.format.clone();
+        options.activation = self.activation.clone();
+        (options.alpha, options.limit, options.caps) = (self.alpha, self.limit, self.caps);
+        options.weight_on_input = self.weight_on_input;
+        options.revision = self.revision.clone();
+        options.adapter = self.adapter.clone();
+        options.writer = self.writer.clone();
+        options.ignore = self.ignore.clone();
+        options
     }
 }
 
@@ -115,6 +138,11 @@ where
     T: Copy + Send + Sync + std::str::FromStr<Err = ftgen_runtime::Error> + 'static,
 {
     PossibleValuesParser::new(all.iter().map(|&variant| name(variant))).try_map(|text| text.parse())
+}
+
+fn pair(text: &str) -> Result<(f32, f32), &'static str> {
+    let parse = |(first, second): (&str, &str)| first.trim().parse().ok().zip(second.trim().parse().ok());
+    text.split_once(',').and_then(parse).ok_or("expected two numbers, as in 4,25")
 }
 
 /// Parses a number from 0 to 1.

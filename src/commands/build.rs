@@ -2,31 +2,29 @@
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, bail, ensure};
 use ftgen::kernels::{distinct_layers, tuned_schedules};
-use ftgen::{Backend, Bundle, Experts, Model, Targets};
-use ftgen_formats::{LayerSpec, RecordLayout};
+use ftgen::{Backend, Bundle, Model, Targets};
+use ftgen_formats::LayerSpec;
 use ftgen_runtime::cpu::tier::Tier;
-use ftgen_runtime::gpu::driver::Device;
+use ftgen_runtime::gpu::compiler;
+use ftgen_runtime::gpu::driver::{Device, Target};
 use ftgen_runtime::profile::Hardware;
 use ftgen_runtime::reference::Accuracy;
 use ftgen_runtime::setup::Setup;
 use ftgen_runtime::store::Records;
 
 use super::arguments::{ModelArguments, RunArguments};
-use super::bench::measure::{cold_bytes, median, micros, sample_for};
-use super::bench::resident::{ResidentLayer, model_experts};
+use super::bench::one_token::{time_cpu, time_gpu};
 use super::bench::table::{Table, figure};
-use super::check::{Probe, Variant, sample};
-use super::output::print_json;
+use super::check::{Probe, Variant};
+use super::output::{count_progress, print_json};
 use super::precompile;
 
 /// The experts that the check uses; its reference is slow.
 const CHECKED_EXPERTS: usize = 4;
-/// Several times the CPU's cache, yet quick to fill.
-const TIMED_BYTES: usize = 1 << 30;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -36,7 +34,7 @@ pub struct Arguments {
     /// CPU tiers, `all` or `none` [default: those of this processor]
     #[arg(long, value_delimiter = ',', value_name = "TIER,..")]
     cpu: Option<Vec<String>>,
-    /// GPU architectures such as sm_86 or gfx1100, or `none` [default: this machine's, and source for any other]
+    /// GPUs such as sm_86, 8.9, "RTX 4090" or gfx1100; `cuda` or `hip` for source alone; or `none` [default: this machine's, and source for any other]
     #[arg(long, value_delimiter = ',', value_name = "ARCH,..")]
     gpu: Option<Vec<String>>,
     /// Print JSON
@@ -74,14 +72,15 @@ pub fn run(arguments: Arguments) -> Result<()> {
     let device = if targets.has_gpu() { Device::open(options.device).ok() } else { None };
     let layers = distinct_layers(&model);
     let (keys, schedule) = (targets.keys(&layers, device.as_ref())?, tuned_schedules(&options, device.as_ref())?);
-    precompile::all(&keys, &schedule);
-    let built = ftgen_codegen::build_or_keep_source(&keys, schedule)?;
+    require_a_compiler(targets.gpu.as_deref().filter(|_| targets.has_gpu()).unwrap_or_default())?;
+    let built = precompile::bundle_by(&keys, schedule, ftgen_codegen::build_unit_or_source)?;
     let seconds = start.elapsed().as_secs_f64();
 
     // What is checked has been through the files, but only a bundle that passes reaches the user's folder.
     let staging = tempfile::tempdir()?;
     built.save(&staging)?;
     let bundle = Bundle::open(&staging)?;
+    drop(staging);
     let device = device.filter(|device| {
         let usable = Setup::check_kernels(device, &[bundle.units[0].key.problem.clone()], Some(&bundle));
         usable.inspect_err(|error| tracing::warn!("the GPU kernels are not checked: {error}")).is_ok()
@@ -90,13 +89,15 @@ pub fn run(arguments: Arguments) -> Result<()> {
     tiers.retain(|tier| bundle.units.iter().any(|unit| unit.key.target == tier.name()));
     let mut variants = Variant::all(&tiers, device.is_some());
     variants.retain(|variant| targets.precision.is_none_or(|only| only == variant.precision));
-    let mut checks = Vec::new();
+    let (mut checks, progress) = (Vec::new(), count_progress("checking kinds of layer", layers.len()));
     for layer in layers.iter().filter(|_| !variants.is_empty()) {
         let count = model.checkpoint.layers().iter().filter(|other| other.spec == *layer).count();
         let setup = |variant: Variant| variant.setup(layer, &options, device.as_ref());
         checks.extend(check_layer(layer, count, &variants, setup, &bundle)?);
+        progress.inc(1);
     }
-    bundle.save(&folder)?;
+    drop(progress);
+    let removed = bundle.replace(&folder)?;
 
     let hardware = Hardware::new(&options, device.as_ref().map(|device| device.info().name.as_str()))?;
     if arguments.json {
@@ -104,13 +105,30 @@ pub fn run(arguments: Arguments) -> Result<()> {
         let bundle = folder.to_string_lossy();
         return print_json(&serde_json::json!({
             "bundle": bundle, "kernels": kernels, "seconds": seconds, "hardware": hardware, "checks": checks,
+            "removed": removed,
         }));
     }
     let compiled = bundle.units.iter().filter(|unit| unit.binary.is_some()).count();
     let sources = bundle.units.len();
     println!("{}: {sources} kernel sources, {compiled} of them compiled, in {seconds:.1} s", folder.display());
+    if !removed.is_empty() {
+        println!("Removed from the bundle that was there: {}", removed.join(", "));
+    }
     print_checks(&hardware, &checks);
     Ok(())
+}
+
+/// Where cards are named, sources alone are not what was asked for.
+fn require_a_compiler(names: &[String]) -> Result<()> {
+    let mut cards = names.iter().map(|name| Target::from_user(name)).collect::<Result<Vec<_>, _>>()?;
+    cards.retain(|card| card.name != card.vendor.generic());
+    let can_compile = cards.iter().any(|card| compiler::find(card.vendor).is_ok());
+    match cards.first().filter(|_| !can_compile).map(|card| (card, compiler::find(card.vendor))) {
+        Some((Target { name, vendor, .. }, Err(cause))) => {
+            bail!("cannot compile for {name}: {cause}. `--gpu {}` writes the sources alone", vendor.generic())
+        }
+        _ => Ok(()),
+    }
 }
 
 /// Only letters and digits of the model's name reach the path.
@@ -153,30 +171,6 @@ fn check_layer(
         Ok(Check { format, hidden: layer.hidden, intermediate: layer.intermediate, variant, error, step_us, gbps })
     };
     variants.iter().map(check).collect()
-}
-
-/// The median step of one token, over as much of the model as is needed to keep its weights out of the caches.
-fn time_cpu(models: &Records, count: usize, setup: Setup, bundle: &Bundle) -> Result<f64> {
-    let spec = &models.spec;
-    let affordable = TIMED_BYTES.min(cold_bytes(None)) / RecordLayout::new(spec).bytes;
-    let owned = affordable.clamp(spec.top_k, spec.experts);
-    let layers = (0..affordable.div_ceil(owned).clamp(1, count))
-        .map(|number| Ok((number, Arc::new(ftgen::measure::repeated_records(models, owned)?))));
-    let layers = layers.collect::<Result<Vec<_>>>()?;
-    let samples: Vec<_> = (0..509).map(|seed| sample(&layers[0].1, 1, seed)).collect();
-    let mut steps = samples.iter().cycle().zip((0..layers.len()).cycle());
-    let (mut experts, mut y) = (Experts::assemble(setup, layers, bundle)?, vec![0.0; spec.hidden]);
-    let times = sample_for(Duration::from_millis(200), 7, || {
-        let (sample, layer) = steps.next().expect("both cycle");
-        Ok(micros(|| experts.forward(layer, &sample.step(), &mut y))?)
-    });
-    Ok(median(times?))
-}
-
-/// It fails where the card has no room for a whole layer.
-fn time_gpu(setup: &Setup, bundle: &Bundle) -> Result<f64> {
-    let (device, problem) = (setup.device.as_ref().context("no GPU")?, &setup.problems[0]);
-    ResidentLayer::new(device, &problem.layer, model_experts(&problem.layer)?)?.steps(1)?.time(bundle, problem)
 }
 
 fn print_checks(hardware: &Hardware, checks: &[Check]) {

@@ -8,6 +8,8 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: Arguments) -> anyhow::Result<()> {
-    clap_complete::generate(arguments.shell, &mut crate::Cli::command(), "ftgen", &mut std::io::stdout());
+    let mut script = Vec::new();
+    clap_complete::generate(arguments.shell, &mut crate::Cli::command(), "ftgen", &mut script);
+    print!("{}", String::from_utf8(script)?);
     Ok(())
 }

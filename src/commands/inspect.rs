@@ -1,6 +1,6 @@
 //! `ftgen inspect`: what a model's headers say of its experts.
 
-use ftgen_checkpoint::{Layer, Model, describe_numbers};
+use ftgen_checkpoint::{Layer, Model, Provenance, describe_numbers};
 use ftgen_core::Size;
 use ftgen_formats::{Activation, Encoding, Factor, MatrixSpec, RecordLayout, Role};
 use serde::Serialize;
@@ -24,6 +24,7 @@ struct Report<'a> {
     /// All experts of all layers, packed.
     total_bytes: usize,
     layers: Vec<NumberedLayer<'a>>,
+    used: &'a Provenance,
 }
 
 #[derive(Serialize)]
@@ -75,7 +76,13 @@ impl<'a> Report<'a> {
     fn new(model: &'a Model) -> Self {
         let layers: Vec<_> = model.layers().iter().map(NumberedLayer::new).collect();
         let total_bytes = layers.iter().map(|layer| layer.report.experts * layer.report.expert_bytes).sum();
-        Self { architecture: model.architecture(), synthetic: model.is_synthetic(), total_bytes, layers }
+        Self {
+            architecture: model.architecture(),
+            synthetic: model.is_synthetic(),
+            total_bytes,
+            layers,
+            used: &model.description().used,
+        }
     }
 
     /// Layers that are alike share a paragraph.
@@ -90,6 +97,20 @@ impl<'a> Report<'a> {
                 report.print();
             }
         }
+        let Provenance { keys, tensors, left_to_the_engine } = self.used;
+        print_list("Keys used", keys.iter().map(|(key, value)| format!("{key} = {value}")));
+        print_list("Tensors used", tensors.iter().cloned());
+        print_list("Tensors of the expert blocks that are left to the engine", left_to_the_engine.iter().cloned());
+    }
+}
+
+/// The lines come from the checkpoint, so none may steer the terminal.
+fn print_list(title: &str, lines: impl Iterator<Item = String>) {
+    for (index, line) in lines.enumerate() {
+        if index == 0 {
+            println!("\n{title}");
+        }
+        println!("  {}", line.replace(char::is_control, " "));
     }
 }
 
@@ -119,6 +140,9 @@ impl LayerReport<'_> {
         let mut math = vec![activation.name().to_owned()];
         if let Activation::GptOss { alpha, .. } = activation {
             math.push(format!("alpha {alpha}"));
+        }
+        if let Activation::SoftCapped { gate_cap, up_cap } = activation {
+            math.push(format!("caps {gate_cap} and {}", up_cap.map_or("none".into(), |cap| cap.to_string())));
         }
         math.extend(activation.limit().map(|limit| format!("limit {limit}")));
         math.extend(self.weight_on_input.then(|| "router weight on the input".into()));

@@ -9,8 +9,9 @@ mod doctor;
 mod emit;
 mod exec;
 mod inspect;
-mod output;
+pub mod output;
 mod pack;
+mod plan;
 mod precompile;
 mod run;
 mod tune;
@@ -18,8 +19,10 @@ mod verify;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
-    /// Run llama.cpp, or another program built on ggml, with its experts on ftgen
+    /// Run llama.cpp, another program built on ggml, or `transformers serve`, with its experts on ftgen
     Exec(exec::Arguments),
+    /// Say whether a model fits, where its parts would live and how fast it would run, from its headers alone
+    Plan(plan::Arguments),
     /// Generate and compile a model's kernels into a bundle, and check it on this machine
     Build(build::Arguments),
     /// Show a model's geometry, activation and formats, from its headers alone
@@ -47,8 +50,15 @@ pub enum Command {
 
 impl Command {
     pub fn run(self) -> anyhow::Result<()> {
+        // The commands' parallel iterators use rayon's global pool, whose first use panics if no thread can start.
+        if !matches!(self, Self::Exec(_))
+            && std::thread::Builder::new().spawn(|| {}).map(|thread| thread.join()).is_err()
+        {
+            rayon::ThreadPoolBuilder::new().num_threads(1).use_current_thread().build_global()?;
+        }
         match self {
             Self::Exec(arguments) => exec::run(arguments),
+            Self::Plan(arguments) => plan::run(arguments),
             Self::Build(arguments) => build::run(arguments),
             Self::Inspect(arguments) => inspect::run(arguments),
             Self::Run(arguments) => run::run(arguments),

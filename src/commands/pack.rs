@@ -1,9 +1,11 @@
 //! `ftgen pack`: the packed experts as one file that processes map and share.
 
-use std::path::PathBuf;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use ftgen_core::Size;
+use ftgen_core::output::Output;
 use ftgen_formats::RecordLayout;
 
 use super::arguments::ModelArguments;
@@ -34,6 +36,8 @@ struct Report {
 pub fn run(arguments: Arguments) -> anyhow::Result<()> {
     let model = arguments.model.open()?;
     let layers = model.layers();
+    // A bad path is better found before the download.
+    let is_stream = Output::new(&arguments.output, &model.own_files())?.file().is_none();
     let bar = byte_progress("downloading");
     model.download(&layers.iter().map(|layer| layer.number).collect::<Vec<_>>(), &|done, total| {
         bar.set_length(total);
@@ -49,9 +53,18 @@ pub fn run(arguments: Arguments) -> anyhow::Result<()> {
 
     let (output, seconds) = (arguments.output.display().to_string(), start.elapsed().as_secs_f64());
     let report = Report { output, layers: layers.len(), bytes, seconds, gbps: bytes as f64 / seconds / 1e9 };
+    // The stream may be this very output.
+    if is_stream && is_standard_output(&arguments.output) {
+        return Ok(());
+    }
     if arguments.json {
         return print_json(&report);
     }
     println!("Packed {} into {} in {seconds:.1} s ({:.2} GB/s)", Size(bytes), report.output, report.gbps);
     Ok(())
+}
+
+fn is_standard_output(path: &Path) -> bool {
+    let identity = |path: &Path| path.metadata().ok().map(|file| (file.dev(), file.ino()));
+    identity(path) == identity("/dev/stdout".as_ref())
 }

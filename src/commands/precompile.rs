@@ -5,8 +5,11 @@ use std::process::{Command, Stdio};
 use anyhow::Result;
 use ftgen_codegen::{Key, Schedule};
 use ftgen_runtime::Bundle;
+use ftgen_runtime::bundle::Unit;
 use ftgen_runtime::gpu::driver::Target;
 use rayon::prelude::*;
+
+use super::output::count_progress;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -30,14 +33,23 @@ pub fn in_child(key: &Key, schedule: &Schedule) {
     }
 }
 
-/// [`in_child`] for each of the keys that NVRTC compiles, in parallel.
-pub fn all(keys: &[Key], schedule: impl Fn(&Key) -> Schedule + Sync) {
-    let is_nvidia = |key: &&Key| Target::parse(&key.target).is_ok_and(|target| target.sm > 0);
-    keys.par_iter().with_max_len(1).filter(is_nvidia).for_each(|key| in_child(key, &schedule(key)));
+/// Builds each key with `build`, in parallel and with progress.
+pub fn bundle_by(
+    keys: &[Key],
+    schedule: impl Fn(&Key) -> Schedule + Sync,
+    build: impl Fn(&Key, &Schedule) -> ftgen::Result<Unit> + Sync,
+) -> Result<Bundle> {
+    let progress = count_progress("compiling kernels", keys.len());
+    let unit = |key: &Key| {
+        let schedule = schedule(key);
+        if Target::parse(&key.target).is_ok_and(|target| target.sm > 0) {
+            in_child(key, &schedule);
+        }
+        build(key, &schedule).inspect(|_| progress.inc(1))
+    };
+    Ok(Bundle { units: keys.par_iter().with_max_len(1).map(unit).collect::<Result<_, _>>()? })
 }
 
-/// [`ftgen_codegen::build_bundle`], after [`all`].
 pub fn bundle(keys: &[Key], schedule: impl Fn(&Key) -> Schedule + Sync) -> Result<Bundle> {
-    all(keys, &schedule);
-    Ok(ftgen_codegen::build_bundle(keys, schedule)?)
+    bundle_by(keys, schedule, ftgen_codegen::build_unit)
 }

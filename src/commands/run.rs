@@ -1,15 +1,16 @@
 //! `ftgen run`
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use ftgen::{Bundle, Dtype, Experts, HostStep, Model, embed};
-use ftgen_runtime::disk::{folder_of, write_atomically};
+use ftgen_core::output::Output;
+use ftgen_runtime::profile::Profile;
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype as Stored, SafeTensors};
 
 use super::arguments::{ExecutionArguments, ModelArguments};
-use super::output::{load_progress, print_json};
+use super::output::{compile_progress, load_progress, print_json};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -38,7 +39,9 @@ pub fn run(arguments: Arguments) -> Result<()> {
     let Arguments { layer, input, output, .. } = &arguments;
     let model = Model { checkpoint: arguments.model.open()? };
     let spec = &model.checkpoint.layer(*layer)?.spec;
-    check_destination(output, [input, Path::new(&arguments.model.model)])?;
+    let kernels = arguments.bundle.iter().flat_map(|folder| Bundle::files(folder));
+    let inputs = model.checkpoint.own_files().with("also an input", [input, &Profile::path()]);
+    let output = Output::new(output, &inputs.with("a file of the bundle", kernels))?;
 
     let in_input = || input.display().to_string();
     let file = std::fs::read(input).with_context(in_input)?;
@@ -55,27 +58,16 @@ pub fn run(arguments: Arguments) -> Result<()> {
     options.layers = Some(vec![*layer]);
     let mut experts = match &arguments.bundle {
         Some(folder) => Experts::load_with_progress(&model, &Bundle::open(folder)?, &options, &load_progress())?,
-        None => ftgen::load_with_progress(&model, &options, &load_progress())?,
+        None => ftgen::kernels::compile_and_load(&model, &options, &compile_progress(), &load_progress())?,
     };
     let mut y = vec![0.0f32; step.x.len()];
     experts.forward(*layer, &step, &mut y)?;
     let report = experts.report()?;
 
     let y = TensorView::new(Stored::F32, vec![tokens, spec.hidden], bytemuck::cast_slice(&y))?;
-    write_atomically(output, &safetensors::serialize([("y", y)], None)?)?;
+    output.write(&safetensors::serialize([("y", y)], None)?)?;
     report.fallbacks.iter().for_each(|reason| tracing::debug!("{reason}"));
     if arguments.json { print_json(&report) } else { Ok(()) }
-}
-
-/// Refuses before the work rather than after it.
-fn check_destination(output: &Path, inputs: [&Path; 2]) -> Result<()> {
-    let name = output.display();
-    ensure!(folder_of(output).is_dir(), "{name}: the folder {} does not exist", folder_of(output).display());
-    ensure!(!output.is_dir(), "{name} is a folder");
-    let Ok(existing) = output.canonicalize() else { return Ok(()) };
-    let same = |input: &&Path| input.canonicalize().is_ok_and(|input| input == existing);
-    ensure!(!inputs.iter().any(same), "{name} is also an input; choose another output");
-    Ok(())
 }
 
 struct Array<'a> {

@@ -68,7 +68,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
         layers.retain(|layer| all.iter().find(|first| first.spec == layer.spec) == Some(layer));
     }
     let given = arguments.bundle.as_ref().map(Bundle::open).transpose()?;
-    let (mut variants, device, skipped) = plan(&options, given.as_ref())?;
+    let (mut variants, device, mut skipped) = plan(&options, given.as_ref())?;
     variants.retain(|variant| arguments.execution.tuning.precision.is_none_or(|only| only == variant.precision));
 
     let setup = |layer: &Layer, variant: Variant| variant.setup(&layer.spec, &options, device.as_ref());
@@ -80,6 +80,13 @@ pub fn run(arguments: Arguments) -> Result<()> {
     let bundle = given.map_or_else(build, Ok)?;
 
     let (mut checks, progress) = (Vec::new(), count_progress("checking layers", layers.len()));
+    let mut has_checksums = true;
+    for layer in model.chosen_layers(&options)?.into_iter().filter(|_| model.checkpoint.is_packed()) {
+        has_checksums &= model.checkpoint.check_checksums(layer.number)?;
+    }
+    if !has_checksums {
+        skipped.push(Skipped { what: "checksums".into(), reason: "this packed file has none; pack it again".into() });
+    }
     for layer in layers {
         let mut part = options.clone();
         part.layers = Some(vec![layer.number]);

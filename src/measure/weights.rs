@@ -9,7 +9,7 @@ use ftgen_runtime::load::{check_fit, owned, owned_bytes, records};
 use ftgen_runtime::memory;
 use ftgen_runtime::store::Records;
 
-use crate::{Model, Options, Result};
+use crate::{Model, Options, Progress, Result};
 
 /// A whole layer that repeats `distinct` random experts.
 pub fn synthetic_records(spec: &LayerSpec, seed: u64, distinct: usize) -> Result<Records> {
@@ -26,9 +26,13 @@ pub fn repeated_records(few: &Records, count: usize) -> Result<Records> {
 }
 
 /// A model's records, where a synthetic one repeats a few experts.
-pub fn cold_records(model: &Model, options: &Options) -> Result<Vec<Arc<Records>>> {
+pub fn cold_records(
+    model: &Model,
+    options: &Options,
+    progress: &(dyn Fn(Progress) + Sync),
+) -> Result<Vec<Arc<Records>>> {
     if !model.checkpoint.is_synthetic() {
-        return records(model, options, &|_| {});
+        return records(model, options, progress);
     }
     let (layers, nodes) = (model.chosen_layers(options)?, Placement::from(options).resolve()?.nodes);
     check_fit(layers.iter().map(|layer| owned_bytes(&layer.spec, options)).sum::<Result<_>>()?, memory::available())?;

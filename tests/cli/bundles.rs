@@ -25,18 +25,17 @@ fn with_bundle() -> (Scratch, String) {
 fn two_builds_give_the_same_bytes_and_need_no_gpu_compiler() {
     let scratch = Scratch::new();
     for name in ["a", "b"] {
-        let mut build =
-            scratch.command(&format!("build {MODEL} -o {name} --gpu sm_86 --cpu portable --precision fast"));
+        let mut build = scratch.command(&format!("build {MODEL} -o {name} --gpu cuda --cpu portable --precision fast"));
         build.env("FTGEN_CACHE", scratch.path(&format!("cache-{name}"))).env("FTGEN_NVRTC", "absent");
         assert!(succeeded(build.output().unwrap()).contains("cpu portable"));
     }
     let bundle = files(&scratch, "a");
     assert!(bundle == files(&scratch, "b"));
     let count = |ending| bundle.keys().filter(|name| name.ends_with(ending)).count();
-    assert_eq!(
-        ["manifest.json", ".ll", ".o", "_sm_86.cu", "_cuda.cu", ".hip", ".cubin"].map(count),
-        [1, 1, 1, 3, 3, 3, 0]
-    );
+    assert_eq!(["manifest.json", ".ll", ".o", "_cuda.cu", ".hip", ".cubin"].map(count), [1, 1, 1, 3, 3, 0]);
+
+    let mut for_a_card = scratch.command(&format!("build {MODEL} -o c --gpu 8.6"));
+    refused(for_a_card.env("FTGEN_NVRTC", "absent").output().unwrap(), "cannot compile for sm_86");
 }
 
 #[test]
@@ -79,12 +78,41 @@ fn a_wrong_bundle_is_refused_by_name() {
 fn a_new_bundle_replaces_the_old_one_and_nothing_else() {
     let (scratch, _) = with_bundle();
     std::fs::write(scratch.path("b/notes.txt"), "mine").unwrap();
-    scratch.succeed(&format!("build config.json --format nvfp4 -o b {SMALL}"));
+    let said = scratch.succeed(&format!("build config.json --format nvfp4 -o b {SMALL}"));
+    assert!(said.contains("Removed") && said.contains("q4_k"), "{said}");
     let names: Vec<_> = files(&scratch, "b").into_keys().collect();
     assert!(names.len() == 4 && names[3] == "notes.txt" && !names.concat().contains("q4_k"), "{names:?}");
 
     std::fs::write(scratch.path("manifest.json"), r#"{"name": "an app"}"#).unwrap();
     scratch.refuse(&format!("build {MODEL} -o . {SMALL}"), "is not ftgen's");
+}
+
+#[test]
+fn a_rebuild_that_fails_or_is_killed_leaves_a_whole_bundle() {
+    let (scratch, run) = with_bundle();
+    let (old, rebuild) = (files(&scratch, "b"), format!("build {MODEL} -o b --gpu none --cpu portable"));
+    scratch.succeed(&rebuild.replace("-o b", "-o other"));
+    let new =
+        files(&scratch, "other").into_keys().find(|name| name.ends_with(".o") && !old.contains_key(name)).unwrap();
+    let mine = scratch.path("b").join(new);
+    std::fs::write(&mine, "mine").unwrap();
+    scratch.refuse(&rebuild, "is not ftgen's");
+    std::fs::remove_file(mine).unwrap();
+    assert!(files(&scratch, "b") == old);
+
+    let mut build = scratch.command(&rebuild).stdout(Stdio::null()).spawn().unwrap();
+    while scratch.path("b").read_dir().unwrap().count() == old.len() && build.try_wait().unwrap().is_none() {}
+    build.kill().and_then(|()| build.wait()).unwrap();
+    scratch.succeed(&run);
+    scratch.succeed(&rebuild);
+    assert!(files(&scratch, "b") == files(&scratch, "other"));
+}
+
+#[test]
+fn a_small_clamped_model_builds() {
+    let scratch = Scratch::new();
+    std::fs::write(scratch.path("config.json"), crate::CONFIG.replace(": 64", ": 128")).unwrap();
+    scratch.succeed(&format!("build config.json --format mxfp4 --activation gpt_oss -o b {SMALL}"));
 }
 
 #[test]

@@ -58,8 +58,9 @@ fn steps_run_uncaptured_where_replays_are_stale() {
 #[test]
 fn layers_past_the_pin_quota_are_staged_or_run_on_the_cpu() {
     let layer_bytes = 12 * ftgen_formats::RecordLayout::new(&small_layer()).bytes;
-    for layers in [0, 2] {
-        let faults = Faults { pin_limit: Some(layers * layer_bytes + 100), ..Faults::default() };
+    // Of a quota of two layers, one is left to the engine.
+    for (quota, layers) in [(0, 0), (2, 1)] {
+        let faults = Faults { pin_limit: Some(quota * layer_bytes + 100), ..Faults::default() };
         let hybrid = serve_despite(faults.clone(), Backend::Hybrid);
         assert_reported(&hybrid, &format!("{} of 3 layers are not pinned, so their misses run on the CPU", 3 - layers));
         assert_eq!((hybrid.pinned_bytes, hybrid.layers[2].fetched), (layers * layer_bytes, 0));

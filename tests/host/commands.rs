@@ -12,7 +12,8 @@ use serde_json::Value;
 use tempfile::TempDir;
 
 const BW: &str = "bench bw --geometry 256,64,8,2 --footprint 1 --turn 1 --rounds 1 --threads 2";
-const TUNE: &str = "tune config.json --format q4_0 --kernels cpu --batch 1,4 --footprint 1 --threads 1";
+/// Other tests run beside these.
+const TUNE: &str = "tune --even-if-busy config.json --format q4_0 --kernels cpu --batch 1,4 --footprint 1 --threads 1";
 
 /// A folder to work in, with a cache and a tiny model of its own.
 struct User(TempDir);
@@ -108,7 +109,7 @@ fn bad_arguments_name_their_cause() {
         ("bench bw --batch 0", 2, "--batch"),
         ("bench bw --format q9", 1, "q9"),
         ("bench bw --isa sse9", 1, "sse9"),
-        ("bench bw --format q4_0 --footprint 999999999", 1, "MiB"),
+        ("bench bw --format q4_0 --footprint 999999999", 1, "TiB"),
         ("bench bw --plot absent/plot.svg", 2, "folder"),
         ("bench bw --set nonsense=1", 1, "nonsense"),
         ("tune config.json --budget 0", 2, "above zero"),
@@ -185,4 +186,20 @@ fn build_uses_the_profile_unasked_and_survives_a_stale_one() {
 #[test]
 fn a_spent_budget_is_reported() {
     assert!(User::new().run(&format!("{TUNE} --budget 0.001")).contains("run the command again"));
+}
+
+#[test]
+fn a_busy_machine_is_noticed_and_nothing_is_stored_from_it() {
+    let (user, done) = (User::new(), std::sync::atomic::AtomicBool::new(false));
+    let tune = std::thread::scope(|scope| {
+        for _ in 0..std::thread::available_parallelism().unwrap().get() {
+            scope.spawn(|| while !done.load(std::sync::atomic::Ordering::Relaxed) {});
+        }
+        let output = user.command(&format!("{} --budget 8 --json", TUNE.replace(" --even-if-busy", ""))).output();
+        done.store(true, std::sync::atomic::Ordering::Relaxed);
+        output.unwrap()
+    });
+    assert!(String::from_utf8_lossy(&tune.stderr).contains("the machine is busy"));
+    assert_eq!(serde_json::from_slice::<Value>(&tune.stdout).unwrap()["busy"], true);
+    assert_eq!(user.profile(), Profile::default());
 }

@@ -4,7 +4,7 @@ import subprocess
 
 import gguf
 import numpy as np
-from conftest import error_of, prefix_of
+from conftest import FTGEN, error_of, prefix_of
 
 # Those with a layer that ggml keeps.
 DECLINED = {
@@ -17,6 +17,7 @@ DECLINED = {
 }
 # One for each activation, and for biases, merged matrices and weighted inputs.
 SERVED = {"qwen3moe", "gpt-oss", "deepseek4", "bailingmoe3", "grok", "smallthinker", "qwen35moe", "llama4"}
+REFUSED = {"muse-spark": "norm after each expert", "inkling2": "multiple of 32"}
 COMMANDS = ["run 9 3", "run 1 5"]
 
 
@@ -38,6 +39,15 @@ def distance(left, right):
     return max(error_of(*pair) for pair in zip(left.logits, right.logits, strict=True))
 
 
+def assert_it_opens(model, name):
+    """The table of families knows each architecture, with its keys and tensors."""
+    inspected = subprocess.run([FTGEN, "inspect", "--json", model], capture_output=True, text=True)
+    if name in REFUSED:
+        assert REFUSED[name] in inspected.stderr, name
+    else:
+        assert inspected.returncode == 0, inspected.stderr
+
+
 def test_every_architecture_matches_stock_or_says_why_not(llama, tmp_path):
     writer = prefix_of("source") / "lib/test-llama-archs"
     subprocess.run([writer, "--seed", "1", "--out", tmp_path], check=True, capture_output=True)
@@ -52,6 +62,7 @@ def test_every_architecture_matches_stock_or_says_why_not(llama, tmp_path):
         print(name, distance(ours, stock), distance(negated, stock), ours.report["steps"])
         # The weights are floats, so the two differ only by ggml's tables and the order of their sums.
         assert distance(ours, stock) <= distance(negated, stock) / 200, name
+        assert_it_opens(model, name)
         if ours.report["declined"]:
             declined.add(name)
         elif ours.report["steps"] and distance(negated, stock) > 0.01:

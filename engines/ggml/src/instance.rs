@@ -113,8 +113,9 @@ impl Instance {
                 let too_large =
                     |_| ftgen::Error::Memory("the experts are larger than the free memory, so they stay mapped".into());
                 load::check_fit(added, memory::available()).map_err(too_large)?;
-                let nodes = Placement::from(options()).resolve()?.nodes;
-                packed.extend(layers.iter().map(|layer| layer.pack(&nodes).map_err(|error| error.to_string())));
+                let seating = Placement::from(options()).resolve()?;
+                let pack = |layer: &Arc<Layer>| layer.pack(&seating.nodes).map_err(|error| error.to_string());
+                seating.load(|| packed.extend(layers.iter().map(pack)));
             }
             let state = plan.assemble(&packed.iter().flatten().cloned().collect::<Vec<_>>())?;
             Ok(Self { card, state: Mutex::new(state), faster_up_to_tokens: AtomicUsize::new(usize::MAX) })

@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex};
 
 use ftgen::{Error, Handover, LayerConfig, MemoryTensor, Model, Result};
 use ftgen_core::os::memory::discard;
+use ftgen_core::workers;
 use ftgen_formats::{Activation, LayerSpec, Projection, Restorer};
 use ftgen_runtime::store::Records;
 use rayon::prelude::*;
@@ -168,7 +169,7 @@ impl Layer {
     pub fn restore(&self) {
         let mut only_copy = lock(&self.only_copy);
         if let Some(records) = only_copy.take() {
-            self.restore_from(&records, |_| true);
+            workers::run(|| self.restore_from(&records, |_| true));
         }
     }
 

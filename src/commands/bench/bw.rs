@@ -71,6 +71,9 @@ pub struct Arguments {
     /// Time only the CPU kernels with dedup on, and leave the profile alone
     #[arg(long)]
     kernels_only: bool,
+    /// Store the results in the profile even if other programs keep the machine busy
+    #[arg(long)]
+    pub even_if_busy: bool,
     /// Take turns with other engines: after set-up, read a batch size per line and print its case
     #[arg(long, hide = true, requires = "kernels_only")]
     paced: bool,
@@ -159,7 +162,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
             let Kernels { bundle: cpu_bundle, options, .. } = &kernels[0];
             let bandwidth = Sides { device, gpu_bundle, cpu_bundle, options, layers: &layers }.measure(&mut arms[0])?;
             if arguments.measures_what_is_served() {
-                Profile::update(|profile| profile.set_bandwidth(bandwidth.clone()))?;
+                super::busy::store(|profile| profile.set_bandwidth(bandwidth.clone()))?;
             }
             report.verdicts.push(Judged::from(bandwidth));
         }

@@ -19,6 +19,7 @@ use super::table::{Table, figure, percent};
 use super::tokens::{Routes, Tokens};
 use super::trace::Trace;
 use crate::commands::arguments::{ModelArguments, RunArguments, one_of, share};
+use crate::commands::output::{count_progress, load_progress};
 
 /// The tokens that the split is given to adapt after `--slow-cpu` sets in.
 const ADAPTING_TOKENS: usize = 50;
@@ -113,7 +114,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
     let needs_gpu = arguments.backend.iter().find(|backend| !matches!(backend, Backend::Cpu | Backend::Auto));
     options.backend = needs_gpu.copied().unwrap_or_default();
     let probe = Setup::choose(&model, &options, None)?;
-    let records = ftgen::measure::cold_records(&model, &options)?;
+    let records = ftgen::measure::cold_records(&model, &options, &load_progress())?;
     let bytes: usize = records.iter().map(|records| records.bytes().len()).sum();
     let mut backends = arguments.backend.clone();
     if backends.is_empty() {
@@ -130,7 +131,8 @@ pub fn run(arguments: Arguments) -> Result<()> {
     let experts: usize = chosen.iter().map(|layer| layer.spec.experts).sum();
     let sizes = arguments.cache_rate.iter().map(|rate| (rate * experts as f64).round() as usize);
     let sizes: Vec<_> = options.slots.map_or_else(|| sizes.collect(), |slots| vec![slots]);
-    for backend in backends {
+    let progress = count_progress("measuring backends", backends.len());
+    for backend in progress.wrap_iter(backends.into_iter()) {
         let (cached, hybrid) = (!matches!(backend, Backend::Cpu | Backend::Gpu), backend == Backend::Hybrid);
         let fractions = arguments.fetch_fraction.iter().filter(|_| hybrid).map(|&fraction| Some(fraction as f32));
         let waits = &arguments.wait[..if hybrid { arguments.wait.len() } else { 1 }];
@@ -144,10 +146,12 @@ pub fn run(arguments: Arguments) -> Result<()> {
             }
         }
     }
+    drop(progress);
     let hardware = Hardware::new(&options, probe.device.as_ref().map(|device| device.info().name.as_str()))?;
-    let title = format!("{} layers of {}", chosen.len(), probe.problems[0]);
+    let note = "* of these expert layers alone: an engine also runs attention and the other weights";
+    let title = format!("{} layers of {}\n{note}", chosen.len(), probe.problems[0]);
     let (table, chart) = present(title, &bench.cases);
-    let report = serde_json::json!({"hardware": hardware, "layers": chosen.len(), "cases": bench.cases});
+    let report = serde_json::json!({"hardware": hardware, "layers": chosen.len(), "note": note, "cases": bench.cases});
     arguments.common.finish(&hardware, &report, &[table], &[chart])
 }
 
@@ -217,7 +221,7 @@ fn linger(time: Duration) {
 }
 
 fn present(title: String, cases: &[Case]) -> (Table, Chart) {
-    let headings = ["backend", "cached", "batch", "µs a layer", "mean", "tokens/s", "hits", "fetched", "error"];
+    let headings = ["backend", "cached", "batch", "µs a layer", "mean", "tokens/s*", "hits", "fetched", "error"];
     let mut table = Table::new(title, &headings);
     let mut chart = Chart { title: "Time per layer".into(), y_label: "µs", bars: true, ..Chart::default() };
     let percent = |share: Option<f64>| share.map_or("-".into(), percent);

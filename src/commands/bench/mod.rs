@@ -1,13 +1,15 @@
 //! `ftgen bench`: one file a benchmark, and what they share with `ftgen tune`.
 
+pub mod busy;
 mod bw;
 mod bw_report;
 mod cache;
 mod ceiling;
 mod decode;
 mod layer;
-mod link;
+pub mod link;
 pub mod measure;
+pub mod one_token;
 pub mod plot;
 pub mod prefill;
 pub mod replay;
@@ -46,6 +48,11 @@ pub enum Benchmark {
 
 impl Benchmark {
     pub fn run(self) -> Result<()> {
+        match &self {
+            // It counts, and takes no times.
+            Self::Cache(_) => {}
+            other => busy::start(matches!(other, Self::Bw(arguments) if arguments.even_if_busy)),
+        }
         match self {
             Self::Bw(arguments) => bw::run(arguments),
             Self::Prefill(arguments) => prefill::run(arguments),
@@ -100,8 +107,13 @@ impl Common {
         tables: &[table::Table],
         charts: &[plot::Chart],
     ) -> Result<()> {
+        let is_busy = busy::has_been();
         if self.json {
-            print_json(report)?;
+            let mut report = serde_json::to_value(report)?;
+            if let Some(members) = report.as_object_mut() {
+                members.insert("busy".into(), is_busy.into());
+            }
+            print_json(&report)?;
         } else {
             println!("{hardware}");
             tables.iter().for_each(|table| print!("\n{table}"));

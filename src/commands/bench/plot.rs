@@ -1,9 +1,10 @@
 //! Draws results as one SVG picture.
 
+use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
-use ftgen_runtime::disk;
+use ftgen_core::output::{Inputs, Output};
 use plotters::coord::Shift;
 use plotters::prelude::*;
 use plotters::style::text_anchor::{HPos, Pos, VPos};
@@ -41,7 +42,16 @@ pub struct Chart {
 pub fn destination(text: &str) -> Result<PathBuf> {
     let path = PathBuf::from(text);
     ensure!(path.extension().is_some_and(|end| end.eq_ignore_ascii_case("svg")), "the name must end in .svg");
-    ensure!(disk::folder_of(&path).is_dir(), "its folder does not exist");
+    Output::new(&path, &Inputs::default())?;
+    // No input of a benchmark is a picture, whatever a link may call it.
+    let mut start = Vec::new();
+    if path.is_file() {
+        std::fs::File::open(&path)?.take(1024).read_to_end(&mut start)?;
+    }
+    ensure!(
+        start.is_empty() || String::from_utf8_lossy(&start).contains("<svg"),
+        "a file that is no picture has that name"
+    );
     Ok(path)
 }
 
@@ -59,7 +69,7 @@ pub fn write(path: &Path, hardware: &str, charts: &[Chart]) -> Result<()> {
             .try_for_each(|(chart, area)| chart.draw(&area))?;
         page.present()?;
     }
-    Ok(disk::write_atomically(path, svg.as_bytes())?)
+    Ok(Output::new(path, &Inputs::default())?.write(svg.as_bytes())?)
 }
 
 fn distinct<'a>(names: impl Iterator<Item = &'a String>) -> Vec<&'a String> {

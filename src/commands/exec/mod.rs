@@ -1,4 +1,4 @@
-//! Runs a command with the ggml plug-in.
+//! Runs a command with the ggml plug-in, and with the adapters for engines in Python.
 
 use std::env::var_os;
 use std::ffi::OsString;
@@ -9,6 +9,7 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 use ftgen::embed::EngineReport;
 use ftgen_core::os::child;
+use ftgen_core::output::{Inputs, Output};
 use ftgen_runtime::Options;
 use ftgen_runtime::cpu::tier::Tier;
 use serde_json::{Map, Value};
@@ -31,14 +32,12 @@ pub struct Arguments {
 
 pub fn run(arguments: Arguments) -> Result<()> {
     let (plug_in, options) = (find_plug_in()?, options_text(&arguments.execution.options())?);
-    if let Some(path) = &arguments.report {
-        // A server may run for days before the report is due.
-        std::fs::File::options()
-            .create(true)
-            .append(true)
-            .open(path)
-            .with_context(|| format!("cannot write {}", path.display()))?;
-    }
+    // A server may run for days before the report is due, so the path is tried now.
+    let named = arguments.command.iter().flat_map(|word| {
+        [Some(word.as_os_str()), word.to_str().and_then(|word| Some(word.split_once('=')?.1.as_ref()))]
+    });
+    let inputs = Inputs::default().with("also named by the command", named.flatten());
+    let output = arguments.report.as_deref().map(|path| Output::new(path, &inputs)).transpose()?;
     let scratch = tempfile::Builder::new().prefix("ftgen-exec-").tempdir()?;
     let mut command = Command::new(&arguments.command[0]);
     command.args(&arguments.command[1..]).env("FTGEN_OPTIONS", options).env("FTGEN_REPORT", scratch.path());
@@ -46,6 +45,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
     if var_os("GGML_BACKEND_PATH").is_none() {
         command.env("GGML_BACKEND_PATH", &plug_in);
     }
+    command.env("PYTHONPATH", python_path(scratch.path())?);
     let status = match child::run(&mut command) {
         Ok(status) => status,
         Err(error) => {
@@ -60,7 +60,10 @@ pub fn run(arguments: Arguments) -> Result<()> {
     drop(scratch);
     if report.as_ref().is_none_or(|report| report.steps == 0) {
         let cause = match &report {
-            None => "it never loaded the plug-in, which needs a llama.cpp that is built with shared libraries",
+            None => {
+                "it never loaded the plug-in, which needs a llama.cpp that is built with shared libraries, or a model in \
+                 `transformers serve`"
+            }
             Some(report) if report.declined.is_empty() && report.notes.is_empty() => {
                 "it ran no expert layer from host memory; with a GPU, give llama.cpp --cpu-moe"
             }
@@ -68,11 +71,9 @@ pub fn run(arguments: Arguments) -> Result<()> {
         };
         eprintln!("ftgen: warning: the command ended without using ftgen: {cause}");
     }
-    if let Some(path) = &arguments.report {
-        let text = serde_json::to_string_pretty(&report.unwrap_or_default())? + "\n";
-        if let Err(error) = std::fs::write(path, text) {
-            eprintln!("ftgen: warning: cannot write {}: {error}", path.display());
-        }
+    let text = serde_json::to_string_pretty(&report.unwrap_or_default())? + "\n";
+    if let Some(Err(error)) = output.map(|output| output.write(text.as_bytes())) {
+        eprintln!("ftgen: warning: cannot write {error}");
     }
     child::exit_like(status)
 }
@@ -110,6 +111,14 @@ fn preloads(plug_in: &Path, scratch: &Path) -> Result<OsString> {
     // A sanitizer's runtime must stay first.
     let earlier = var_os("LD_PRELOAD").filter(|list| !list.is_empty());
     Ok(Vec::from_iter(earlier.into_iter().chain([path.into()])).join(":".as_ref()))
+}
+
+fn python_path(scratch: &Path) -> Result<OsString> {
+    let folder = scratch.join("python");
+    std::fs::create_dir(&folder)?;
+    std::fs::write(folder.join("sitecustomize.py"), include_str!("sitecustomize.py"))?;
+    let earlier = var_os("PYTHONPATH").filter(|list| !list.is_empty());
+    Ok(std::env::join_paths([folder].into_iter().chain(earlier.iter().flat_map(std::env::split_paths)))?)
 }
 
 /// The sum of the processes' reports, if any has loaded the plug-in.

@@ -17,7 +17,7 @@ use ftgen_runtime::cpu::tier::Tier;
 use ftgen_runtime::gpu::driver::Device;
 use ftgen_runtime::profile::{CpuSetup, Hardware, Profile, Tuned};
 use ftgen_runtime::{Options, Precision};
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use indicatif::ProgressBar;
 
 use self::cpu::CpuRig;
 use self::gpu::GpuRig;
@@ -25,9 +25,10 @@ use self::report::Outcome;
 use self::sweep::{OutOfTime, Rig, Sweep, Variant};
 use self::switch::Switch;
 use super::arguments::{ModelArguments, one_of};
-use super::bench::Common;
 use super::bench::measure::cold_bytes;
 use super::bench::resident::{ResidentLayer, model_experts};
+use super::bench::{Common, busy};
+use super::output::count_progress;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -45,6 +46,9 @@ pub struct Arguments {
     /// Try again what earlier sweeps have tried
     #[arg(long, help_heading = "Sweep")]
     again: bool,
+    /// Store the results in the profile even if other programs keep the machine busy
+    #[arg(long, help_heading = "Sweep")]
+    even_if_busy: bool,
     /// The CPU's weights in rotation [default: 4096, or a quarter of the free memory]
     #[arg(long, value_name = "MIB", help_heading = "Sweep")]
     footprint: Option<usize>,
@@ -113,8 +117,9 @@ pub fn run(arguments: Arguments) -> Result<()> {
         device => device?,
     };
     // A profile that cannot be written is better found before the sweep.
-    Profile::update(|_| {})?;
-    let bar = progress(arguments.budget);
+    Profile::check_writable()?;
+    busy::start(arguments.even_if_busy);
+    let bar = count_progress("tuning", arguments.budget.as_secs() as usize);
     let problems: Vec<_> = layers.into_iter().map(|layer| Problem { layer, precision: options.precision }).collect();
     let mut tuner =
         Tuner { arguments: &arguments, problems: &problems, options, device, deadline: end, bar, outcomes: Vec::new() };
@@ -143,12 +148,6 @@ pub fn run(arguments: Arguments) -> Result<()> {
     arguments.common.finish(hardware, &report, &tables, &charts)
 }
 
-/// A bar that fills as the budget passes. It shows only on a terminal.
-fn progress(budget: Duration) -> ProgressBar {
-    let style = ProgressStyle::with_template("{bar:30} {pos}/{len} s {wide_msg}").expect("a valid template");
-    ProgressBar::new(budget.as_secs()).with_style(style).with_finish(ProgressFinish::AndClear)
-}
-
 impl Tuner<'_> {
     fn hardware(&self) -> Result<Hardware> {
         Ok(Hardware::new(&self.options, self.device.as_ref().map(|device| device.info().name.as_str()))?)
@@ -164,7 +163,7 @@ impl Tuner<'_> {
 
     fn show(&self, message: String) {
         self.bar.set_position(self.bar.elapsed().as_secs());
-        self.bar.set_message(message);
+        self.bar.set_message(format!("tuning {message}; seconds"));
     }
 
     /// A model has one tier and one pool, which its `first` kind of layer decides.
@@ -215,7 +214,7 @@ impl Tuner<'_> {
             let setup = CpuSetup { hardware, problem: String::new(), isa, threads };
             let setups =
                 tuner.problems.iter().map(|problem| CpuSetup { problem: problem.to_string(), ..setup.clone() });
-            Ok(Profile::update(|profile| setups.for_each(|setup| profile.set_cpu_setup(setup)))?)
+            busy::store(|profile| setups.for_each(|setup| profile.set_cpu_setup(setup)))
         })
     }
 
@@ -247,7 +246,7 @@ impl Tuner<'_> {
             let save = |best: &Variant, tried: &BTreeSet<String>| {
                 let (hardware, schedule) = (hardware.clone(), best.schedule.0.clone());
                 let tuned = Tuned { hardware, kernel: key.name(), schedule, tried: tried.clone() };
-                Profile::update(|profile| profile.set_schedule(key.family, tuned))
+                busy::store(|profile| profile.set_schedule(key.family, tuned))
             };
             if !stored.0.is_empty() {
                 // It must beat the default again: the templates or the machine may have changed.

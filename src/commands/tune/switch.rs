@@ -54,7 +54,7 @@ impl Switch {
         let decode_wins = times.iter().take_while(|(_, [decode, gemm])| decode <= gemm);
         let max_decode_tokens = decode_wins.last().map_or(BATCHES[0] - 1, |(batch, _)| *batch);
         let switch = GpuSwitch { hardware: hardware.clone(), problem: problem.to_string(), max_decode_tokens };
-        Profile::update(|profile| profile.set_gpu_switch(switch))?;
+        crate::commands::bench::busy::store(|profile| profile.set_gpu_switch(switch))?;
         Ok(Some(Self { problem: problem.to_string(), max_decode_tokens, times }))
     }
 

@@ -1,26 +1,102 @@
 //! Rows per expert: read from a file, or drawn as unevenly as real prompts give them.
 
+use std::io::Read;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
+use ftgen_core::Size;
 use ftgen_formats::limits;
 
 const EXPERTS: usize = 256;
 const ACTIVE: usize = 238;
 const ROWS: usize = 31_440;
+const MOST_BYTES: u64 = 1 << 20;
 const MOST_ROWS: usize = 1 << 20;
 
-/// Whole numbers, one per expert, between spaces, commas or lines. `#` starts a comment.
+/// Whole numbers, one per expert, in a row, a column or a grid. `#` starts a comment.
 pub fn read(path: &Path) -> Result<Vec<usize>> {
-    let text = std::fs::read_to_string(path).map_err(anyhow::Error::from);
-    text.and_then(|text| parse(&text)).with_context(|| format!("cannot use the counts in {}", path.display()))
+    let read = || {
+        let mut bytes = Vec::new();
+        std::fs::File::open(path)?.take(MOST_BYTES + 1).read_to_end(&mut bytes)?;
+        ensure!(bytes.len() as u64 <= MOST_BYTES, "the file is larger than {}, the limit", Size(MOST_BYTES));
+        parse(&encoding_rs::UTF_8.decode(&bytes).0)
+    };
+    read().with_context(|| format!("cannot use the counts in {}", path.display()))
+}
+
+/// Each line's number and cells, up to the last line that has any. A line of nothing but a comment is left out.
+fn rows(text: &str) -> Result<Vec<(usize, Vec<String>)>> {
+    let text = text.replace("\r\n", "\n");
+    let lines =
+        (1..).zip(text.split(['\n', '\r'])).filter(|(_, line)| !line.trim_start_matches([' ', '"']).starts_with('#'));
+    let lines: Vec<_> = lines.map(|(number, line)| (number, line.split('#').next().unwrap_or_default())).collect();
+    let delimiter =
+        [';', '\t'].into_iter().find(|&own| lines.iter().any(|(_, line)| line.contains(own))).unwrap_or(',');
+    let mut reader = csv::ReaderBuilder::new();
+    reader.has_headers(false).trim(csv::Trim::All).delimiter(delimiter as u8);
+    let mut rows = Vec::new();
+    for (number, line) in lines.into_iter().filter(|(_, line)| !line.starts_with("sep=")) {
+        let record = reader.from_reader(line.as_bytes()).into_records().next().transpose()?.unwrap_or_default();
+        rows.push((number, record.iter().map(String::from).collect::<Vec<_>>()));
+    }
+    let is_filled = |(_, cells): &(usize, Vec<String>)| cells.iter().any(|cell| !cell.is_empty());
+    rows.truncate(rows.iter().rposition(is_filled).map_or(0, |last| last + 1));
+    Ok(rows)
+}
+
+/// A spreadsheet may write 30 as 30.0. In 1.000 the point may as well part the thousands.
+fn count(word: &str) -> Result<usize> {
+    let (whole, fraction) = word.split_once(['.', ',']).unwrap_or((word, ""));
+    ensure!(
+        fraction.len() != 3,
+        "{word:?} may have a decimal point or a mark between thousands; save it as digits alone"
+    );
+    let number = whole.parse::<u32>().ok().filter(|_| fraction.bytes().all(|digit| digit == b'0'));
+    Ok(number.with_context(|| format!("{word:?} is not a number of rows"))? as usize)
 }
 
 fn parse(text: &str) -> Result<Vec<usize>> {
-    let lines = text.lines().flat_map(|line| line.split('#').next());
-    let words = lines.flat_map(|line| line.split([',', ' ', '\t'])).filter(|word| !word.is_empty());
-    let count = |word: &str| word.parse::<u32>().with_context(|| format!("{word:?} is not a number of rows"));
-    let counts: Vec<_> = words.map(|word| Ok(count(word)? as usize)).collect::<Result<_>>()?;
+    let mut rows = rows(text)?;
+    // Titles and headings have letters, and no number.
+    let is_heading =
+        |cells: &[String]| cells.iter().all(|cell| cell.is_empty() || cell.starts_with(char::is_alphabetic));
+    let first = rows.iter().position(|(_, cells)| !is_heading(cells)).unwrap_or(rows.len());
+    let headings = rows
+        .drain(..first)
+        .map(|(_, cells)| cells.into_iter().filter(|cell| !cell.is_empty()).count())
+        .rfind(|&count| count > 0);
+    ensure!(
+        headings.is_none_or(|count| count == 1) || rows.len() == 1,
+        "it has several named columns; save the counts' column alone"
+    );
+
+    // A spreadsheet pads its rows to the widest that it has ever had.
+    let width = rows
+        .iter()
+        .filter_map(|(_, cells)| cells.iter().rposition(|cell| !cell.is_empty()))
+        .max()
+        .map_or(0, |last| last + 1);
+    let is_one_column =
+        rows.iter().all(|(_, cells)| cells.iter().flat_map(|cell| cell.split_whitespace()).count() <= 1);
+    let mut counts = Vec::new();
+    for (index, (line, cells)) in rows.iter().enumerate() {
+        let filled = cells.iter().rposition(|cell| !cell.is_empty()).map_or(0, |last| last + 1);
+        // A line that was typed may end in its delimiter, and a grid's last row may be short.
+        let is_open_ended =
+            index + 1 == rows.len() || (!is_one_column && cells.len() == filled + 1 && cells.len() != width);
+        let cells = &cells[..if is_open_ended { filled } else { cells.len().min(width) }];
+        ensure!(!cells.is_empty() || !is_one_column, "line {line} is empty; write 0 for an expert without rows");
+        for (column, cell) in (1..).zip(cells) {
+            ensure!(!cell.is_empty(), "cell {column} of line {line} is empty; write 0 for an expert without rows");
+            counts.extend(
+                cell.split(' ')
+                    .filter(|word| !word.is_empty())
+                    .map(count)
+                    .collect::<Result<Vec<_>>>()
+                    .with_context(|| format!("line {line}"))?,
+            );
+        }
+    }
     let (experts, rows) = (counts.len(), counts.iter().sum::<usize>());
     ensure!((1..=limits::EXPERTS).contains(&experts), "{experts} experts; the limit is 1 to {}", limits::EXPERTS);
     ensure!((1..=MOST_ROWS).contains(&rows), "{rows} rows; the limit is 1 to {MOST_ROWS}");
@@ -59,10 +135,40 @@ mod tests {
     }
 
     #[test]
+    fn counts_are_read_as_people_save_them() {
+        let forms = [
+            "# rows\n30, 0\n7 # hot\n",
+            "30 0 7",
+            "30;0;7;;\r\n;;;;\r\n",
+            "30\r0\r7\r",
+            "30.0\n0.0\n7.00\n\n",
+            "rows\n\"30\"\n0\n7",
+            "sep=;\nA title;;\n30,0;0;7",
+            "a\tb\tc\n30\t0\t7\n",
+            "30,0,\n7,\n",
+            "30,,\n0,,\n7,,\n",
+        ];
+        for text in forms {
+            assert_eq!(parse(text).unwrap_or_else(|error| panic!("{text:?}: {error}")), [30, 0, 7], "{text:?}");
+        }
+    }
+
+    #[test]
     fn bad_counts_are_named() {
-        assert_eq!(parse("# rows\n3, 0\n7 # hot\n").unwrap(), [3, 0, 7]);
-        for (text, cause) in [("", "0 experts"), ("0 0", "0 rows"), ("4 -1", "\"-1\""), ("4000000000", "the limit")] {
-            assert!(parse(text).unwrap_err().to_string().contains(cause), "{text}");
+        for (text, cause) in [
+            ("", "0 experts"),
+            ("0 0", "0 rows"),
+            ("4 -1", "\"-1\""),
+            ("4000000000", "the limit"),
+            ("3,,7", "cell 2 of line 1 is empty"),
+            ("3\n\n7", "line 2 is empty"),
+            ("3,\n5,7", "cell 2 of line 1 is empty"),
+            ("1.000\n7", "thousands"),
+            ("2.5", "\"2.5\""),
+            ("expert,rows\n0,30\n1,7", "several named columns"),
+        ] {
+            let message = format!("{:#}", parse(text).unwrap_err());
+            assert!(message.contains(cause), "{text:?}: {message}");
         }
     }
 }

@@ -120,7 +120,8 @@ pub fn run(arguments: Arguments) -> Result<()> {
     let sweep = gemm::Sweep::new(&counts, if device.is_some() { arguments.k } else { arguments.n }, arguments.api);
 
     let (mut products, mut layers) = (Vec::new(), Vec::new());
-    for Variant { key, schedule, bundle } in &variants {
+    let progress = crate::commands::output::count_progress("measuring formats", variants.len());
+    for Variant { key, schedule, bundle } in progress.wrap_iter(variants.iter()) {
         let problem = &key.problem;
         if arguments.case == Workload::Gemm {
             let thresholds = arguments.thresholds(key, &hardware);
@@ -140,6 +141,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
             layers.push(Labelled::new(key, schedule, case.rel_error, case)?);
         }
     }
+    drop(progress);
     let report = Report { arguments: &arguments, hardware, target: &variants[0].key.target };
     if arguments.case == Workload::Gemm { report.products(&counts, &products) } else { report.layers(&layers) }
 }
