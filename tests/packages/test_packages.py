@@ -12,8 +12,14 @@ import tarfile
 from pathlib import Path
 
 import pytest
+from gguf import GGMLQuantizationType as Kind
 
 ROOT = Path(__file__).resolve().parents[2]
+sys.path.insert(0, str(ROOT / "benches/llama_cpp"))
+
+import driver  # noqa: E402
+import models  # noqa: E402
+
 CRATES = ["ftgen", *(f"ftgen-{name}" for name in ("checkpoint", "codegen", "core", "formats", "runtime", "templates"))]
 CONFIG = dict(model_type="mixtral", hidden_size=128, intermediate_size=64, num_hidden_layers=1, hidden_act="silu")
 CONFIG |= dict(num_local_experts=4, num_experts_per_tok=2)
@@ -21,7 +27,12 @@ WITHOUT_LLVM = {"FTGEN_LLVM": "absent"}
 
 
 def run(*command, cwd=ROOT, **variables):
-    environment = {**os.environ, "CARGO_TARGET_DIR": str(ROOT / "target"), "CARGO_PROFILE_DEV_DEBUG": "false"}
+    environment = {name: value for name, value in os.environ.items() if not name.startswith(("FTGEN_", "LLVM_"))}
+    environment |= {
+        "FTGEN_TOOLS": str(Path(os.environ["FTGEN_LLAMA_CPP"]).parent),
+        "FTGEN_CACHE": str(ROOT / "target/kernel-cache"),
+    }
+    environment |= {"CARGO_TARGET_DIR": str(ROOT / "target"), "CARGO_PROFILE_DEV_DEBUG": "false"}
     environment |= variables
     result = subprocess.run([str(word) for word in command], cwd=cwd, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
@@ -118,19 +129,79 @@ print(ftgen.Experts(sys.argv[1], bundle=sys.argv[2] or None).forward(0, x, [[0, 
 """
 
 
-def test_the_wheel_runs_in_a_fresh_environment(installed, expected, tmp_path):
-    """It also leaves the wheel's files in target/wheel, for the Python package's own tests."""
-    model, bundle = installed
-    run("maturin", "build", "--locked", "--out", tmp_path, cwd=ROOT / "bindings/python")
-    (wheel,) = tmp_path.glob("ftgen-*-abi3-*.whl")
-    run(sys.executable, "-m", "venv", tmp_path / "venv")
-    python = tmp_path / "venv/bin/python"
-    run(python, "-m", "pip", "install", "--no-compile", wheel)
-    assert json.loads(run(python, "-c", TOKEN, model, "", cwd=tmp_path)) == expected
-    assert json.loads(run(python, "-c", TOKEN, model, bundle, cwd=tmp_path, **WITHOUT_LLVM)) == expected
+@pytest.fixture(scope="module")
+def release(tmp_path_factory):
+    """The wheel and the archive. It also leaves the wheel's files in target/wheel, for the Python package's own tests."""
+    folder = tmp_path_factory.mktemp("dist")
+    run(ROOT / "scripts/dist", "--profile", "dev", "--output", folder)
+    (wheel,), (archive,) = folder.glob("ftgen-*-abi3-manylinux_2_28_*.whl"), folder.glob("ftgen-*.tar.xz")
     shutil.rmtree(ROOT / "target/wheel", ignore_errors=True)
     shutil.unpack_archive(wheel, ROOT / "target/wheel", "zip")
-    assert (ROOT / "target/wheel/ftgen/py.typed").exists()
+    return wheel, archive
+
+
+def newcomer(home, *command, **variables):
+    """With an empty home, and no program to be found by name: no Rust, and no compiler."""
+    environment = {"HOME": str(home), "PATH": str(home / "nothing"), **variables}
+    result = subprocess.run([str(word) for word in command], cwd=home, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+def assert_the_command_works(ftgen, home, bundle):
+    findings = {
+        finding["name"]: finding for finding in json.loads(newcomer(home, *ftgen, "doctor", "--json"))["findings"]
+    }
+    assert str(home) in findings["LLVM"]["detail"] and str(home) in findings["ggml plug-in"]["detail"]
+    newcomer(home, *ftgen, "build", bundle.parent / "config.json", "-o", "bundle")
+    objects = {file.name: file.read_bytes() for file in bundle.glob("*.o")}
+    assert objects and objects == {file.name: file.read_bytes() for file in (home / "bundle").glob("*.o")}
+
+    shape = models.Geometry("qwen3moe", 1, 256, 256, 4, 2, 4, 2, 64, 512, Kind.Q8_0, models.Q4_K_M)
+    wrapper = [*ftgen, "exec", "--report", home / "report", "--"]
+    program = driver.build(Path(os.environ["FTGEN_LLAMA_CPP"]) / "source")
+    llama = driver.Driver(program, models.write(home / "model.gguf", shape), {}, wrapper, {"HOME": str(home)}, None)
+    llama.ask("run 1 2")
+    llama.close()
+    assert json.loads((home / "report").read_text())["steps"] > 0
+
+
+def test_the_wheel_is_all_the_set_up(release, installed, expected, tmp_path):
+    model, bundle = installed
+    run(sys.executable, "-m", "venv", tmp_path / "venv")
+    python = tmp_path / "venv/bin/python"
+    run(python, "-m", "pip", "install", "--no-compile", f"{release[0]}[cuda12]")
+    assert json.loads(newcomer(tmp_path, python, "-c", TOKEN, model, "")) == expected
+    assert (
+        json.loads(newcomer(tmp_path, python, "-c", TOKEN, model, "", **WITHOUT_LLVM)) == expected
+    )  # now it is cached
+    assert "NVRTC 12" in newcomer(tmp_path, python, "-m", "ftgen", "doctor")
+    assert_the_command_works([tmp_path / "venv/bin/ftgen"], tmp_path, bundle)
+    (notices,) = tmp_path.glob("venv/lib/*/site-packages/ftgen-*.dist-info/licenses/THIRD-PARTY.txt")
+    assert all(name in notices.read_text() for name in ("LLVM Exceptions", "inkwell", "rayon"))
+
+
+def test_the_archive_is_all_the_set_up(release, installed, expected, tmp_path):
+    shutil.unpack_archive(release[1], tmp_path, filter="tar")
+    (prefix,) = tmp_path.glob("ftgen-*")
+    flags = run("pkg-config", "--cflags", "--libs", "ftgen", PKG_CONFIG_PATH=str(prefix / "lib/pkgconfig")).split()
+    run("cc", ROOT / "examples/layer.c", *flags, f"-Wl,-rpath,{prefix / 'lib'}", "-o", tmp_path / "layer")
+    assert json.loads(newcomer(tmp_path, tmp_path / "layer", installed[0], "{}"))["y"] == expected
+    assert_the_command_works([prefix / "bin/ftgen"], tmp_path, installed[1])
+
+
+def test_pip_builds_the_library_from_the_source(installed, expected, tmp_path):
+    run("maturin", "build", "--locked", "--out", tmp_path, cwd=ROOT / "bindings/python")
+    (wheel,) = tmp_path.glob("ftgen-*-abi3-*.whl")
+    shutil.unpack_archive(wheel, tmp_path / "site", "zip")
+    assert (tmp_path / "site/ftgen/py.typed").exists()
+    variables = {"PYTHONPATH": str(tmp_path / "site"), **WITHOUT_LLVM}
+    assert json.loads(newcomer(tmp_path, sys.executable, "-c", TOKEN, *installed, **variables)) == expected
+
+
+def test_an_install_without_the_plug_in_says_how_to_get_it(installed):
+    refusal = subprocess.run([installed[0].parent / "bin/ftgen", "exec", "--", "true"], capture_output=True, text=True)
+    assert refusal.returncode == 1 and "wheel" in refusal.stderr
 
 
 LINKED = """

@@ -1,7 +1,17 @@
 /* ftgen: the expert layers of Mixture-of-Experts models. Generated from bindings/c/src by cbindgen.
  *
  * A function that can fail returns NULL on success, or an error to pass to ftgen_error_free. Strings are UTF-8.
- * One thread at a time may use an ftgen_experts; different ones are independent. */
+ * One thread at a time may use an ftgen_experts; different ones are independent.
+ *
+ * Options are the members of one JSON object. Each may be left out; docs/embedding.md gives their defaults.
+ *
+ *   The model  format, activation, alpha, limit, caps, weight_on_input, revision, adapter, writer, ignore
+ *   Kernels    bundle, precision ("fast", "precise"), reproducible, ignore_profile
+ *   Where      backend ("auto", "cpu", "gpu", "offload", "hybrid"), layers, experts
+ *   The CPU    threads, cores, rank, openmp, isa, dedup
+ *   The GPU    device, current_context, max_decode_tokens, tuned_decode_tokens, workspace_bytes
+ *   Its cache  slots, cache_bytes, reserve_bytes, policy ("decayed", "lru"), pools ("layout", "layer"), usage,
+ *              fetch_fraction, wait ("stream", "spin", "host"), deadline_ms */
 
 #ifndef FTGEN_H
 #define FTGEN_H
@@ -11,7 +21,9 @@
 
 // The kinds of failure. Later releases may add more.
 typedef enum ftgen_error_code {
-  FTGEN_ERROR_CODE_INPUT = 1,
+  // The kind of NULL, which is no error.
+  FTGEN_ERROR_CODE_NONE = 0,
+  FTGEN_ERROR_CODE_INPUT,
   FTGEN_ERROR_CODE_MODEL,
   FTGEN_ERROR_CODE_BUNDLE,
   FTGEN_ERROR_CODE_UNAVAILABLE,
@@ -205,7 +217,7 @@ struct ftgen_error *ftgen_get_statistics(struct ftgen_experts *experts, struct f
 // The error's kind.
 enum ftgen_error_code ftgen_error_kind(const struct ftgen_error *error);
 
-// The cause and the remedy; valid until the error is freed.
+// The cause and the remedy; valid until the error is freed. That of NULL is empty.
 const char *ftgen_error_message(const struct ftgen_error *error);
 
 // Frees an error. NULL is allowed.

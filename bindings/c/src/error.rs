@@ -13,7 +13,9 @@ pub struct Error {
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub enum Code {
-    Input = 1,
+    /// The kind of NULL, which is no error.
+    None = 0,
+    Input,
     Model,
     Bundle,
     Unavailable,
@@ -55,14 +57,14 @@ fn code_of(error: &ftgen::Error) -> Code {
 
 /// The error's kind.
 #[unsafe(no_mangle)]
-pub extern "C" fn ftgen_error_kind(error: &Error) -> Code {
-    error.code
+pub extern "C" fn ftgen_error_kind(error: Option<&Error>) -> Code {
+    error.map_or(Code::None, |error| error.code)
 }
 
-/// The cause and the remedy; valid until the error is freed.
+/// The cause and the remedy; valid until the error is freed. That of NULL is empty.
 #[unsafe(no_mangle)]
-pub extern "C" fn ftgen_error_message(error: &Error) -> *const c_char {
-    error.message.as_ptr()
+pub extern "C" fn ftgen_error_message(error: Option<&Error>) -> *const c_char {
+    error.map_or(c"", |error| &error.message).as_ptr()
 }
 
 /// Frees an error. NULL is allowed.

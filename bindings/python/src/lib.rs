@@ -1,29 +1,22 @@
 //! `ftgen._native`. It takes addresses, which `ftgen.Experts` has checked against their shapes.
 
+mod feedback;
+
 use std::ffi::c_void;
 use std::path::PathBuf;
-use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Mutex, TryLockError};
 
 use ftgen::DeviceArray;
 use ftgen::embed::{self, Settings};
 use pyo3::prelude::*;
 
+use self::feedback::{interruptible, raise, throttled};
+
 /// (address, dtype number)
 type Array = (u64, u32);
 /// (tokens, top_k, x, ids, weights, y, the ids' stride, the weights' stride)
 type Step = (usize, usize, Array, Array, Array, Array, usize, usize);
-
-mod raised {
-    pyo3::import_exception!(ftgen._errors, Error);
-    pyo3::import_exception!(ftgen._errors, InputError);
-}
-
-fn raise(error: ftgen::Error) -> PyErr {
-    match error {
-        ftgen::Error::Input(message) => raised::InputError::new_err(message),
-        error => raised::Error::new_err(error.to_string()),
-    }
-}
 
 fn arrays(
     (tokens, top_k, x, ids, weights, y, ids_stride, weights_stride): Step,
@@ -80,9 +73,9 @@ impl Handover {
         py.detach(|| inner.push(name, kind, &shape, data)).map_err(raise)
     }
 
-    fn finish(&mut self, py: Python) -> PyResult<Experts> {
+    fn finish(&mut self, py: Python, progress: Py<PyAny>) -> PyResult<Experts> {
         let (inner, settings) = (self.inner.take().ok_or_else(finished)?, &self.settings);
-        py.detach(|| settings.load(&inner.finish()?)).map(|experts| Experts(Mutex::new(experts))).map_err(raise)
+        interruptible(py, || settings.load_with_progress(&inner.finish()?, &throttled(&progress))).map(Experts::from)
     }
 }
 
@@ -93,7 +86,17 @@ fn refusal(layer: &str, format: &str) -> PyResult<Option<String>> {
 }
 
 #[pyclass(frozen)]
-struct Experts(Mutex<ftgen::Experts>);
+struct Experts {
+    inner: Mutex<ftgen::Experts>,
+    /// This process was forked during another thread's call, which will never end here.
+    is_torn: AtomicBool,
+}
+
+impl From<ftgen::Experts> for Experts {
+    fn from(experts: ftgen::Experts) -> Self {
+        Self { inner: Mutex::new(experts), is_torn: AtomicBool::new(false) }
+    }
+}
 
 impl Experts {
     /// Runs a call with the GIL released, one thread at a time.
@@ -103,15 +106,23 @@ impl Experts {
         call: impl FnOnce(&mut ftgen::Experts) -> ftgen::Result<T> + Send,
     ) -> PyResult<T> {
         let poisoned = |_| ftgen::Error::Worker("an earlier call panicked; load the experts again".into());
-        py.detach(|| call(&mut *self.0.lock().map_err(poisoned)?)).map_err(raise)
+        if self.is_torn.load(Ordering::Relaxed) {
+            return Err(raise(ftgen::Error::Worker("another thread was using the experts at a fork; load them again".into())));
+        }
+        interruptible(py, || call(&mut *self.inner.lock().map_err(poisoned)?))
     }
 }
 
 #[pymethods]
 impl Experts {
     #[new]
-    fn new(py: Python, model: &str, options: &str) -> PyResult<Self> {
-        py.detach(|| embed::load(model, options)).map(|experts| Self(Mutex::new(experts))).map_err(raise)
+    fn new(py: Python, model: &str, options: &str, progress: Py<PyAny>) -> PyResult<Self> {
+        let settings = Settings::parse(options).map_err(raise)?;
+        interruptible(py, || settings.load_with_progress(&settings.open(model)?, &throttled(&progress))).map(Self::from)
+    }
+
+    fn after_fork(&self) {
+        self.is_torn.fetch_or(matches!(self.inner.try_lock(), Err(TryLockError::WouldBlock)), Ordering::Relaxed);
     }
 
     fn layers(&self, py: Python) -> PyResult<String> {
@@ -165,6 +176,8 @@ impl Experts {
 fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add_function(wrap_pyfunction!(refusal, module)?)?;
+    module.add_function(wrap_pyfunction!(feedback::take_warnings, module)?)?;
+    feedback::collect_warnings();
     module.add_class::<Handover>()?;
     module.add_class::<Experts>()
 }

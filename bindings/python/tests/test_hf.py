@@ -1,10 +1,16 @@
 """`ftgen.hf.load` on random models, against transformers alone."""
 
+import json
+import shutil
+import sys
+from pathlib import Path
+
 import ftgen
 import pytest
 import torch
 import transformers
 from conftest import relative_error, save_model
+from safetensors.torch import load_file, save_file
 
 FAMILIES = {
     "granitemoe": dict(intermediate_size=96, num_local_experts=8, num_experts_per_tok=2),
@@ -38,6 +44,106 @@ def test_experts_of_another_model_are_refused(tiny, tmp_path):
         ftgen.hf.load(tiny, gguf=tmp_path, backend="cpu")
 
 
+@pytest.mark.parametrize("family", ["qwen3_vl_moe", "glm5_next", "minimax_m3_vl", "kimi_k25", "longcat_flash", "zaya"])
+def test_multimodal_and_skipping_families_load(family, tmp_path):
+    sys.path.append(str(Path(__file__).parents[3] / "tests/checkpoints/fixtures"))
+    import families
+
+    config = families.tiny_config(family, families.FAMILIES[family][0])
+    if family == "longcat_flash":
+        config.zero_expert_num, config.head_dim = 2, config.qk_rope_head_dim
+    kind = families.model_class(config)
+    kind._from_config(config).save_pretrained(tmp_path)
+    model, own = ftgen.hf.load(tmp_path, backend="cpu", precision="precise"), kind.from_pretrained(tmp_path)
+    with torch.no_grad():
+        assert relative_error(model(PROMPT % 60).logits, own(PROMPT % 60).logits) < 1e-3
+    assert model.ftgen_experts.report()["steps"] > 0
+
+
+def test_a_static_cache_compiles_to_one_graph_with_the_same_tokens(tiny):
+    model = ftgen.hf.load(tiny, device_map="cpu")
+    settings = dict(max_new_tokens=6, min_new_tokens=6, do_sample=False)
+    plain = model.generate(PROMPT, **settings)
+    compiling = transformers.CompileConfig(fullgraph=True, backend="aot_eager", mode=None)
+    compiling._compile_all_devices = True
+    torch.compiler.reset()
+    torch._dynamo.utils.counters.clear()
+    assert torch.equal(
+        model.generate(PROMPT, cache_implementation="static", compile_config=compiling, **settings), plain
+    )
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 1
+
+
+def test_saving_is_refused_and_writes_nothing(tiny, tmp_path):
+    model = ftgen.hf.load(tiny, backend="cpu")
+    for part in (model, model.model):
+        with pytest.raises(ftgen.Error, match="cannot be saved"):
+            part.save_pretrained(tmp_path)
+    assert not list(tmp_path.iterdir())
+
+
+def test_scales_that_transformers_would_drop_are_refused(tiny, tmp_path):
+    folder = shutil.copytree(tiny, tmp_path / "model")
+    tensors, stem = load_file(folder / "model.safetensors"), "model.layers.0.self_attn.q_proj.weight"
+    tensors |= {stem: (64 * tensors[stem]).to(torch.float8_e4m3fn), f"{stem}_scale": torch.tensor(1 / 64)}
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    with pytest.raises(ftgen.Error, match="q_proj.weight_scale"):
+        ftgen.hf.load(folder, backend="cpu")
+
+
+def test_shards_of_experts_are_not_needed_beside_a_file_of_them(tiny, tmp_path):
+    transformers.AutoModelForCausalLM.from_pretrained(tiny).save_pretrained(tmp_path, max_shard_size="100KB")
+    shards = json.loads((tmp_path / "model.safetensors.index.json").read_text())["weight_map"]
+    unneeded = set(shards.values()) - {shard for name, shard in shards.items() if "_linear." not in name}
+    assert unneeded
+    for shard in unneeded:
+        (tmp_path / shard).unlink()
+    model = ftgen.hf.load(tmp_path, gguf=tiny, backend="cpu", precision="precise", dtype=torch.float32)
+    assert median_error(model, tiny) < 1e-2
+
+
+def test_an_adapter_of_the_experts_is_refused_on_every_way_in(tiny, tmp_path):
+    import peft
+
+    def save_adapter(name, **targets):
+        config = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False, **targets)
+        peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained(tiny), config).save_pretrained(
+            tmp_path / name
+        )
+        return tmp_path / name
+
+    def load():
+        return ftgen.hf.load(tiny, backend="cpu")
+
+    of_experts = save_adapter("experts", target_parameters=["experts.down_proj"])
+    beside = shutil.copytree(tiny, tmp_path / "model")
+    shutil.copytree(of_experts, beside, dirs_exist_ok=True)
+    ways = [lambda: load().load_adapter(of_experts), lambda: peft.PeftModel.from_pretrained(load(), of_experts)]
+    for way in [*ways, lambda: ftgen.hf.load(beside, backend="cpu")]:
+        with pytest.raises(ftgen.Error, match="adapter changes the routed experts"):
+            way()
+    model = load()
+    before = model(PROMPT).logits
+    model.load_adapter(str(save_adapter("attention")))
+    assert relative_error(model(PROMPT).logits, before) > 0.01
+
+
+def test_a_gguf_file_loads_whole_or_says_what_to_pass(tmp_path):
+    sys.path.append(str(Path(__file__).parents[3] / "benches/llama_cpp"))
+    import models
+    from gguf import GGMLQuantizationType as Kind
+
+    shape = models.Geometry("qwen3moe", 2, 256, 256, 8, 2, 4, 2, 64, 512, Kind.Q8_0, models.Q4_K_M)
+    file = models.write(tmp_path / "model.gguf", shape)
+    model = ftgen.hf.load(file, backend="cpu", precision="precise", dtype=torch.float32)
+    own = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, gguf_file=file.name, dtype=torch.float32)
+    with torch.no_grad():
+        assert relative_error(model(PROMPT).logits, own(PROMPT).logits) < 2e-2
+    file.write_bytes(file.read_bytes().replace(b"qwen3moe", b"novelmoe"))
+    with pytest.raises(ftgen.Error, match="gguf="):
+        ftgen.hf.load(file, backend="cpu")
+
+
 @pytest.fixture(scope="module")
 def granite_like(tmp_path_factory):
     shape = dict(hidden_size=1024, intermediate_size=512, num_local_experts=32, num_experts_per_tok=8)
@@ -68,3 +174,16 @@ def test_reproducible_tokens_do_not_depend_on_the_cache(granite_like, tmp_path):
     for run in runs[1:]:
         assert torch.equal(run.sequences, runs[0].sequences)
         assert torch.equal(torch.cat(run.logits), torch.cat(runs[0].logits))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", ["gpu", "hybrid"])
+def test_a_replayed_graph_gives_the_same_logits(granite_like, backend):
+    model = ftgen.hf.load(granite_like, backend=backend, slots=16 if backend == "hybrid" else None, dtype=torch.float32)
+    settings = dict(max_new_tokens=12, min_new_tokens=12, output_logits=True, return_dict_in_generate=True)
+    plain = model.generate(PROMPT.cuda(), do_sample=False, **settings)
+    torch.compiler.reset()
+    before = model.ftgen_experts.report()["steps"]
+    replayed = model.generate(PROMPT.cuda(), do_sample=False, cache_implementation="static", **settings)
+    assert relative_error(torch.cat(replayed.logits), torch.cat(plain.logits)) < 1e-2
+    assert model.ftgen_experts.report()["steps"] - before < before / 2  # a replay calls nothing

@@ -3,18 +3,34 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import json
-import operator
 import os
+import sys
 import threading
+import weakref
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any, Generic, TypeVar, cast
 
-from ftgen import _arrays, _native, _tensors
+from ftgen import _arrays, _feedback, _native, _tensors
 from ftgen._errors import InputError
 
 Array = TypeVar("Array")
+
+# By their handles, which are how a compiled graph names them.
+INSTANCES: weakref.WeakValueDictionary[int, Experts] = weakref.WeakValueDictionary()
+_HANDLES = itertools.count()
+
+
+def _after_fork() -> None:
+    """A thread that held a lock is gone."""
+    for experts in INSTANCES.values():
+        experts._lock = threading.RLock()
+        experts._native.after_fork()
+
+
+os.register_at_fork(after_in_child=_after_fork)
 
 
 @dataclass(frozen=True)
@@ -55,21 +71,37 @@ class Experts:
     `model` is a Hugging Face folder or hub id, a GGUF or packed file, a config.json or a preset. The keywords are
     those of docs/embedding.md, among them `threads`, `isa`, `slots`, `precision`, `reproducible`, `format`, `layers`,
     `experts` (a range) and `bundle`. Without a bundle the kernels are generated, which needs LLVM.
+
+    A long load shows its progress on standard error. `progress` may be False, or a function of (stage, done, total).
     """
 
-    def __init__(self, model: str | os.PathLike[str], backend: str = "auto", **options: Any) -> None:
-        self._adopt(_native.Experts(os.fspath(model), _options_text(backend, options)), options)
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        backend: str = "auto",
+        *,
+        progress: _feedback.Progress | bool = True,
+        **options: Any,
+    ) -> None:
+        with _feedback.loading(progress) as show:
+            self._adopt(_native.Experts(os.fspath(model), _options_text(backend, options), show), options)
 
     def _adopt(self, native: _native.Experts, options: Mapping[str, Any]) -> None:
         self._native = native
         names = [field.name for field in fields(Layer)]
         rows = json.loads(self._native.layers())
         self.layers: dict[int, Layer] = {row["number"]: Layer(*(row[name] for name in names)) for row in rows}
-        self.backend: str = self.report()["backend"]
+        report = self.report()
+        self.backend: str = report["backend"]
+        self._is_capturable = bool(report["gpu"] and report["gpu"]["capturable"])
         self._device: int = options.get("device") or 0
         # The step that was submitted last. The lock keeps it and the native state in step among threads.
         self._pending: Pending[Any] | None = None
         self._lock = threading.RLock()
+        self._handle, self._steps = next(_HANDLES), 0
+        INSTANCES[self._handle] = self
+        if "torch" in sys.modules:
+            from ftgen import _operator  # noqa: F401  It registers torch.ops.ftgen.
 
     @staticmethod
     def from_tensors(
@@ -93,12 +125,25 @@ class Experts:
         Contiguous arrays of f32, f16, bf16, i32 and i64 are read in place. GPU tensors run on torch's current stream,
         also while it is captured; there a bad id is reported by `check` or by a later step. `threads` is how many
         threads the cpu backend uses for this call.
+
+        To `torch.compile` and autograd this is the operator `torch.ops.ftgen.experts`, whose backward pass raises.
         """
-        with self._lock:
-            return self._start(layer, x, ids, weights, out, threads, wait=True).wait()
+        if _arrays.is_tensor(x):
+            from ftgen import _operator
+
+            # Elsewhere the dispatcher would only add to a step of some microseconds.
+            if _operator.is_needed(x, weights):
+                y = _operator.call(self, layer, x, ids, weights, threads)
+                return cast(Array, y if out is None else cast(Any, out).copy_(y))
+        return self._run(layer, x, ids, weights, out, threads)
 
     def submit(self, layer: int, x: Array, ids: Any, weights: Any, *, out: Array | None = None) -> Pending[Array]:
         """Like `forward`, but GPU work queued before the result's `wait` overlaps the CPU's share of the step."""
+        if _arrays.is_tensor(x):
+            from ftgen import _operator
+
+            if _operator.is_needed(x, weights):
+                return Pending(self.forward(layer, x, ids, weights, out=out))
         with self._lock:
             pending = self._start(layer, x, ids, weights, out, None, wait=False)
             self._pending = pending
@@ -107,6 +152,7 @@ class Experts:
     def check(self) -> None:
         """Raises if a GPU step that has finished met a bad id or a stalled worker."""
         self._native.check()
+        _feedback.pass_warnings_on()
 
     def resize_cache(self, slots: int) -> None:
         """Changes how many experts the GPU cache holds. Capture graphs again afterwards."""
@@ -121,6 +167,10 @@ class Experts:
     def report(self) -> dict[str, Any]:
         """The backend, tier, threads, steps, pinned bytes, hit rate, split, and every fallback with its reason."""
         return dict(json.loads(self._native.report()))
+
+    def _run(self, layer: int, x: Array, ids: Any, weights: Any, out: Any, threads: int | None) -> Array:
+        with self._lock:
+            return self._start(layer, x, ids, weights, out, threads, wait=True).wait()
 
     def _settle(self) -> None:
         pending, self._pending = self._pending, None
@@ -143,9 +193,10 @@ class Experts:
         if any(_arrays.on_gpu(other) != gpu or (gpu and other.device != x.device) for other in others):
             raise InputError("x, ids, weights and out must be on one device")
         if gpu and self.backend == "cpu":
-            y = self.forward(layer, x.cpu(), ids.cpu(), weights.cpu(), threads=threads)
+            y = self._run(layer, x.cpu(), ids.cpu(), weights.cpu(), None, threads)
             return Pending(y.to(x.device) if out is None else out.copy_(y))
 
+        self._steps += 1
         y = _arrays.empty_like(x) if out is None else out
         step = _arrays.describe(self.layers[layer].hidden, x, ids, weights, y)
         if not gpu:
@@ -167,14 +218,15 @@ class Handover:
     """
 
     def __init__(self, config: Mapping[str, Any] | None = None, backend: str = "auto", **options: Any) -> None:
+        self._progress = options.pop("progress", True)
         text = None if config is None else json.dumps(dict(config), default=_described)
         self._native, self._options = _native.Handover(text, _options_text(backend, options)), options
 
     def declare(self, number: int, **layer: Any) -> None:
         """Adds a layer, before its tensors. It needs `hidden`, `intermediate`, `experts`, `top_k` and `activation`.
 
-        It may have `alpha`, `limit`, `weight_on_input`, `quantization` (a quantization_config), `transposed` and
-        `interleaved`.
+        It may have `alpha`, `limit`, `caps`, `weight_on_input`, `quantization` (a quantization_config), `transposed`
+        and `interleaved`.
         """
         self._native.declare(number, json.dumps(layer, default=_described))
 
@@ -186,7 +238,8 @@ class Handover:
     def finish(self) -> Experts:
         """Checks that no tensor is missing, and loads the experts."""
         experts = Experts.__new__(Experts)
-        experts._adopt(self._native.finish(), self._options)
+        with _feedback.loading(self._progress) as show:
+            experts._adopt(self._native.finish(show), self._options)
         return experts
 
 
@@ -202,6 +255,13 @@ def _options_text(backend: str, options: Mapping[str, Any]) -> str:
         if owned.step != 1:
             raise InputError(f"experts is {owned}; its step must be 1")
         given["experts"] = [owned.start, owned.stop]
+    if given.get("limit") == float("inf"):
+        given["limit"] = 0  # JSON has no infinity, and both mean no clamp
+    for name, value in given.items():
+        try:
+            json.dumps(value, default=_plain, allow_nan=False)
+        except (TypeError, ValueError) as error:
+            raise InputError(f"the option {name} cannot be {value!r}") from error
     return json.dumps(given, default=_plain)
 
 
@@ -213,7 +273,7 @@ def _described(value: Any) -> Any:
 
 
 def _plain(value: Any) -> Any:
-    """An option that JSON lacks: a path, a collection, or numpy's integer."""
+    """An option that JSON lacks: a path, a collection, or numpy's number."""
     if isinstance(value, os.PathLike):
         return os.fspath(value)
-    return list(value) if hasattr(value, "__iter__") else operator.index(value)
+    return value.tolist() if hasattr(value, "tolist") else list(value)

@@ -2,18 +2,28 @@
 
 from __future__ import annotations
 
+import os
 import re
+import tempfile
+from collections.abc import Iterable
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 
+from ftgen._checkpoint import EXPERT_TENSORS, Checkpoint, adapter_refusal, is_expert_s
 from ftgen._errors import Error
 from ftgen._experts import Experts
 
-# The checkpoint's expert tensors, under their stored names and under those that transformers converts them to.
-EXPERT_TENSORS = [r"\.experts\.", r"\.block_sparse_moe\.(input|output)_linear\."]
 EXPERT_MODULE = re.compile(r"(?:^|\.)layers\.(\d+)\.(?:\w+\.)?experts$")
+# ftgen runs the main stack alone.
+OTHER_STACKS = re.compile(r"vision|visual|audio|talker|mtp")
+# Their routers name one expert past the last to mean none.
+SKIPPING_KINDS = ("LongcatFlashExperts", "ZayaExperts")
+SCALE_TENSOR = re.compile(r"\.(weight_scale\w*|weight_global_scale|qweight|qzeros|scales)$")
+AUTO_CLASSES = ("AutoModelForCausalLM", "AutoModelForImageTextToText", "AutoModelForMultimodalLM")
 
 
 class RoutedExperts(torch.nn.Module):
@@ -21,26 +31,84 @@ class RoutedExperts(torch.nn.Module):
 
     runtime: Experts
 
-    def __init__(self, layer: int, down_weights: int | None) -> None:
+    def __init__(self, layer: int, down_weights: int | None, no_expert: int | None) -> None:
         super().__init__()
-        self.layer, self.down_weights = layer, down_weights
+        self.layer, self.down_weights, self.no_expert = layer, down_weights, no_expert
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(
         self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
     ) -> torch.Tensor:
+        if self.no_expert is not None:
+            top_k_index = top_k_index.masked_fill(top_k_index >= self.no_expert, -1)
         return self.runtime.forward(self.layer, hidden_states, top_k_index, top_k_weights)
 
     def extra_repr(self) -> str:
         return f"layer={self.layer}"
 
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *_: Any, **__: Any) -> None:
+        """PEFT loads an adapter without `strict`, which would drop these."""
+        if any(name.startswith(prefix) for name in state_dict):
+            raise adapter_refusal()
 
-def load_without_experts(path: str, keywords: dict[str, Any]) -> Any:
+
+def load_without_experts(checkpoint: Checkpoint, keywords: dict[str, Any], needs_no_experts: bool) -> Any:
+    """`needs_no_experts` says that they come from elsewhere, so their shards may be absent."""
+    if checkpoint.is_gguf:
+        folder, name = os.path.split(os.path.abspath(checkpoint.path))
+        try:
+            return _load(folder, keywords | {"gguf_file": name})
+        except (ValueError, NotImplementedError) as error:
+            advice = "pass the model's folder or hub id, with this file as `gguf=`"
+            raise Error(f"transformers cannot read {checkpoint.path} ({error}); {advice}") from error
+    checkpoint.refuse_adapter_of_experts()
+    keywords = keywords | checkpoint.keywords
+    if not _has_quantizer(_config(checkpoint.path, keywords)):
+        _refuse_dropped_scales(checkpoint.weight_map())
+    if not needs_no_experts or len(set(checkpoint.weight_map().values())) < 2:
+        return _load(checkpoint.path, keywords)
+    with tempfile.TemporaryDirectory() as view:
+        checkpoint.link_without_experts(Path(view))
+        model = _load(view, keywords)
+    model.name_or_path = model.config.name_or_path = checkpoint.path
+    return model
+
+
+def _config(path: str, keywords: dict[str, Any]) -> Any:
+    own = ("revision", "cache_dir", "token", "local_files_only", "trust_remote_code", "gguf_file")
+    return transformers.AutoConfig.from_pretrained(path, **{name: keywords[name] for name in own if name in keywords})
+
+
+def _has_quantizer(config: Any) -> bool:
+    from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
+
+    method = (getattr(config, "quantization_config", None) or {}).get("quant_method")
+    return method in AUTO_QUANTIZER_MAPPING
+
+
+def _refuse_dropped_scales(names: Iterable[str]) -> None:
+    """transformers skips a quantization that it does not know, such as ModelOpt's, and takes the codes for weights."""
+    for name in names:
+        if SCALE_TENSOR.search(name) and not is_expert_s(name):
+            raise Error(
+                f"weights outside the experts are quantized in a way that transformers does not read, such as {name}. "
+                "Load the unquantized model, and pass this checkpoint as `gguf=` to take only the experts from it"
+            )
+
+
+def _model_class(config: Any, trust_remote_code: Any) -> Any:
+    for auto in [getattr(transformers, name) for name in AUTO_CLASSES if hasattr(transformers, name)]:
+        if type(config) in auto._model_mapping or auto.__name__ in getattr(config, "auto_map", {}):
+            with torch.device("meta"):
+                return type(auto.from_config(config, trust_remote_code=trust_remote_code))
+    named = [getattr(transformers, name) for name in config.architectures or [] if hasattr(transformers, name)]
+    if not named:
+        raise Error(f"transformers has no model class for {config.model_type}")
+    return named[0]
+
+
+def _load(path: str, keywords: dict[str, Any]) -> Any:
     """Swaps the modules while the model is still empty, so that their weights are never read."""
-    config_keywords = {name: keywords[name] for name in ("revision", "trust_remote_code") if name in keywords}
-    config = transformers.AutoConfig.from_pretrained(path, **config_keywords)
-    with torch.device("meta"):
-        original: Any = type(transformers.AutoModelForCausalLM.from_config(config))
+    original = _model_class(_config(path, keywords), keywords.get("trust_remote_code"))
 
     def initialize(model: Any, *arguments: Any, **more: Any) -> None:
         original.__init__(model, *arguments, **more)
@@ -59,7 +127,7 @@ def load_without_experts(path: str, keywords: dict[str, Any]) -> Any:
 def replace_experts(model: Any) -> None:
     for name, module in list(model.named_modules()):
         match, kind = EXPERT_MODULE.search(name), type(module).__name__
-        if not match or isinstance(module, RoutedExperts):
+        if not match or OTHER_STACKS.search(name) or isinstance(module, RoutedExperts):
             continue
         if getattr(module, "has_post_expert_norm", False):
             raise Error(f"{kind} normalizes each expert's output, which ftgen does not do")
@@ -70,12 +138,24 @@ def replace_experts(model: Any) -> None:
             raise Error(f"{name} is a {kind}, which does not follow transformers' interface for experts")
         down = getattr(module, "down_proj", None)
         unquantized = isinstance(down, torch.Tensor) and down.is_meta
-        model.set_submodule(name, RoutedExperts(int(match[1]), module.down_proj.numel() if unquantized else None))
+        down_weights = module.down_proj.numel() if unquantized else None
+        no_expert = module.num_experts if kind in SKIPPING_KINDS else None
+        model.set_submodule(name, RoutedExperts(int(match[1]), down_weights, no_expert))
+
+
+def expert_device(model: Any) -> torch.device:
+    """Where the blocks around the experts run."""
+    names = [name for name, module in model.named_modules() if isinstance(module, RoutedExperts)]
+    blocks = [model.get_submodule(name.removesuffix(".experts")) for name in names]
+    cards = {weight.device for block in blocks for weight in block.parameters() if weight.is_cuda}
+    if len(cards) > 1:
+        raise Error("device_map spreads the layers over several GPUs, and ftgen's experts run on one")
+    return cards.pop() if cards else torch.device("cpu")
 
 
 def attach(model: Any, experts: Experts) -> None:
     modules = [module for module in model.modules() if isinstance(module, RoutedExperts)]
-    numbers = [module.layer for module in modules]
+    numbers = sorted({module.layer for module in modules})
     if numbers != list(experts.layers):
         raise Error(f"the experts are of another model: they are in layers {list(experts.layers)}, not {numbers}")
     for module in modules:
@@ -84,6 +164,22 @@ def attach(model: Any, experts: Experts) -> None:
             raise Error(f"the experts are of another model: {layer} does not have {module.down_weights} down weights")
         module.runtime = experts
     model.ftgen_experts = experts
+    for part in model.modules():
+        if isinstance(part, transformers.PreTrainedModel):
+            vars(part).update(save_pretrained=_refuse_saving, load_adapter=partial(_load_adapter, part))
+
+
+def _refuse_saving(*_: Any, **__: Any) -> None:
+    raise Error("the model cannot be saved: torch does not hold its experts, so the checkpoint would lack them")
+
+
+def _load_adapter(model: Any, peft_model_id: Any = None, *arguments: Any, **keywords: Any) -> Any:
+    if peft_model_id is not None:
+        where = {name: keywords[name] for name in ("revision", "token", "cache_dir") if name in keywords}
+        Checkpoint(os.fspath(peft_model_id), where).refuse_adapter_of_experts()
+    if any(map(is_expert_s, keywords.get("adapter_state_dict") or {})):
+        raise adapter_refusal()
+    return type(model).load_adapter(model, peft_model_id, *arguments, **keywords)
 
 
 def llama4_forward(block: Any, hidden_states: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

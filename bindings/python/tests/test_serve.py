@@ -1,0 +1,66 @@
+"""`ftgen exec -- transformers serve`, on the loopback interface."""
+
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+from pathlib import Path
+
+import pytest
+import tokenizers
+import transformers
+
+FTGEN = os.environ.get("FTGEN_BIN", Path(__file__).parents[3] / "target/debug/ftgen")
+DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+@pytest.mark.parametrize("flags", [[], ["--continuous-batching"]])
+def test_the_server_chats_through_ftgen(tiny, tmp_path, flags):
+    pytest.importorskip("fastapi")
+    folder = shutil.copytree(tiny, tmp_path / "model")
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{number}": number for number in range(257)}, "w0"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    template = "{% for message in messages %}{{ message.content }} {% endfor %}"
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="w2", chat_template=template)
+    tokenizer.save_pretrained(folder)
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+
+    serve = [
+        Path(sys.executable).with_name("transformers"),
+        "serve",
+        folder,
+        "--host",
+        "127.0.0.1",
+        "--port",
+        str(port),
+    ]
+    command = [FTGEN, "exec", "--report", tmp_path / "report", "--", *serve, "--device", "cpu", *flags]
+    kept = {name: os.environ[name] for name in ("PATH", "HOME", "PYTHONPATH", "FTGEN_CACHE") if name in os.environ}
+    with (tmp_path / "log").open("w") as log:
+        server = subprocess.Popen(command, env=kept | {"HF_HUB_OFFLINE": "1"}, stdout=log, stderr=log)
+    try:
+        chat = {"model": str(folder), "messages": [{"role": "user", "content": "w5 w9 w77"}], "max_tokens": 5}
+        address = f"http://127.0.0.1:{port}/v1/chat/completions"
+        request = urllib.request.Request(address, json.dumps(chat).encode(), {"Content-Type": "application/json"})
+        deadline = time.monotonic() + 200
+        while True:
+            assert server.poll() is None and time.monotonic() < deadline, (tmp_path / "log").read_text()
+            try:
+                answer = json.load(DIRECT.open(request, timeout=200))
+                break
+            except urllib.error.URLError as error:
+                assert isinstance(error.reason, ConnectionRefusedError), (tmp_path / "log").read_text()
+                time.sleep(0.5)
+        time.sleep(1)
+    finally:
+        server.send_signal(signal.SIGINT)
+        server.wait(60)
+    assert answer["choices"][0]["message"]["content"].strip().startswith("w")
+    assert json.loads((tmp_path / "report").read_text())["steps"] >= 2 * answer["usage"]["completion_tokens"]
