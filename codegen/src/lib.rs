@@ -9,6 +9,7 @@ pub mod gpu;
 pub mod graph;
 pub mod llvm;
 mod render;
+mod rest;
 mod schedule;
 
 pub use assembly::assembly;

@@ -14,7 +14,7 @@ named_enum! {
 }
 
 impl Precision {
-    /// The bound, for a whole batch and for its median token.
+    /// The bound, for each token.
     pub const fn tolerance(self) -> f64 {
         match self {
             Self::Fast => 2.5e-2,

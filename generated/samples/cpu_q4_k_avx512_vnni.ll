@@ -182,6 +182,14 @@ define internal ptr @input(ptr %inputs, i64 %i, i64 %index, i64 %step) alwaysinl
   ret ptr %aligned
 }
 
+; Whether an input's marks say that a block may have a coarse granule.
+define internal i1 @is_marked(i64 %marks, i64 %block) alwaysinline {
+  %bit = and i64 %block, 63
+  %shifted = lshr i64 %marks, %bit
+  %marked = trunc i64 %shifted to i1
+  ret i1 %marked
+}
+
 
 ; q4_k times int8 activations, with the arithmetic of docs/arithmetic.md.
 
@@ -1187,8 +1195,7 @@ many:
 }
 
 ; Encodes a granule of activations as int8.
-; Writes one plane, and returns its scale.
-define internal float @encode.int8.groups1.offset0.plane(<32 x float> %x, ptr %plane) alwaysinline {
+define internal void @encode.int8.groups1.offset0.plane(<32 x float> %x, ptr %plane) alwaysinline {
   %bits = bitcast <32 x float> %x to <32 x i32>
   %sizes = and <32 x i32> %bits, splat (i32 u0x7fffffff)
   %largest = call i32 @llvm.vector.reduce.smax(<32 x i32> %sizes)
@@ -1218,12 +1225,66 @@ define internal float @encode.int8.groups1.offset0.plane(<32 x float> %x, ptr %p
   store float %sums0, ptr %sums0.at
   %scaled_sums0.at = getelementptr [1 x i8], ptr %plane, i64 52
   store float %scaled_sums0, ptr %scaled_sums0.at
-  ret float %scale
+  ret void
+}
+
+; Writes to `plane` what the first plane, at `encoded`, lacks of the values.
+define internal void @encode.int8.groups1.offset0.second_plane(ptr %values, ptr %encoded, ptr %plane) alwaysinline {
+  %rests = alloca <32 x float>
+  %scale.at = getelementptr [1 x i8], ptr %encoded, i64 32
+  %scale = load float, ptr %scale.at, align 1
+  %negated = fneg float %scale
+  %scales.lane = insertelement <1 x float> poison, float %negated, i64 0
+  %scales = shufflevector <1 x float> %scales.lane, <1 x float> poison, <16 x i32> zeroinitializer
+  br label %v.enter
+v.enter:
+  br label %v.body
+v.body:
+  %v = phi i64 [0, %v.enter], [%v.next, %v.latch]
+  %bytes.at = getelementptr [16 x i8], ptr %encoded, i64 %v
+  %bytes = load <16 x i8>, ptr %bytes.at, align 1
+  %exact.at = getelementptr [64 x i8], ptr %values, i64 %v
+  %exact = load %floats, ptr %exact.at, align 1
+  %steps = sitofp <16 x i8> %bytes to %floats
+  %rest = call %floats @fma(%floats %scales, %floats %steps, %floats %exact)
+  %rest.at = getelementptr [64 x i8], ptr %rests, i64 %v
+  store %floats %rest, ptr %rest.at
+  br label %v.latch
+v.latch:
+  %v.next = add nuw nsw i64 %v, 1
+  %v.more = icmp ult i64 %v.next, 2
+  br i1 %v.more, label %v.body, label %v.done, !llvm.loop !0
+v.done:
+  %second = load <32 x float>, ptr %rests
+  call void @encode.int8.groups1.offset0.plane(<32 x float> %second, ptr %plane)
+  ret void
+}
+
+; Writes the second plane if the granule is coarse, and else zeros. Returns which.
+define internal i1 @encode.int8.groups1.offset0.rest(ptr noalias %values, ptr noalias %encoded, ptr noalias %plane) noinline {
+  %codes = load <32 x i8>, ptr %encoded
+  %sizes = call <32 x i8> @llvm.abs(<32 x i8> %codes, i1 false)
+  %small = icmp ule <32 x i8> %sizes, splat (i8 8)
+  %ones = zext <32 x i1> %small to <32 x i8>
+  %count = call i8 @llvm.vector.reduce.add(<32 x i8> %ones)
+  %many = icmp uge i8 %count, 24
+  %scale.at = getelementptr [1 x i8], ptr %encoded, i64 32
+  %scale = load float, ptr %scale.at, align 1
+  %least = fmul float 0x39B0000000000000, 0x3F80204080000000 ; 2^-100 / 127
+  %nonzero = fcmp ugt float %scale, %least
+  %is_coarse = and i1 %many, %nonzero
+  br i1 %is_coarse, label %coarse, label %fine
+coarse:
+  call void @encode.int8.groups1.offset0.second_plane(ptr %values, ptr %encoded, ptr %plane)
+  ret i1 true
+fine:
+  store <64 x i8> zeroinitializer, ptr %plane, align 64
+  ret i1 false
 }
 
 define internal void @encode.int8.groups1.offset0(ptr noalias %values, ptr noalias %encoded) noinline {
   %x = load <32 x float>, ptr %values, align 4
-  %scale = call float @encode.int8.groups1.offset0.plane(<32 x float> %x, ptr %encoded)
+  call void @encode.int8.groups1.offset0.plane(<32 x float> %x, ptr %encoded)
   ret void
 }
 
@@ -1256,6 +1317,232 @@ define internal %floats @activation(%floats %input0, %floats %input1) alwaysinli
 }
 
 
+; Adds to the routes' totals the products of one block of a tile with their rests.
+define internal void @vector.gate.block_rests(ptr %tile, i64 %b, ptr %inputs, i64 %count, ptr noalias %totals) noinline #0 {
+  %listed = alloca [64 x ptr]
+  %owners = alloca [64 x ptr]
+  %products = alloca [64 x <16 x float>], align 64
+  %found.at = alloca i64
+  store i64 0, ptr %found.at
+  %stride = mul i64 64, 1
+  %marks.offset = mul i64 %stride, 128
+  %first = mul i64 %b, 8
+  %left = sub i64 64, %first
+  %length = call i64 @llvm.umin(i64 %left, i64 8)
+  %rest.line = add i64 %first, 64
+  %rest.offset = mul i64 %rest.line, %stride
+  br label %r.enter
+r.enter:
+  br label %r.body
+r.body:
+  %r = phi i64 [0, %r.enter], [%r.next, %r.latch]
+  %input.at = getelementptr [8 x i8], ptr %inputs, i64 %r
+  %input = load ptr, ptr %input.at, align 1
+  %marks.at = getelementptr [1 x i8], ptr %input, i64 %marks.offset
+  %marks = load i64, ptr %marks.at, align 1
+  %marked = call i1 @is_marked(i64 %marks, i64 %b)
+  br i1 %marked, label %list, label %r.latch
+list:
+  %n = load i64, ptr %found.at
+  %rest = getelementptr [1 x i8], ptr %input, i64 %rest.offset
+  %entry = getelementptr [8 x i8], ptr %listed, i64 %n
+  store ptr %rest, ptr %entry
+  %own = getelementptr [64 x i8], ptr %totals, i64 %r
+  %owner = getelementptr [8 x i8], ptr %owners, i64 %n
+  store ptr %own, ptr %owner
+  %more = add i64 %n, 1
+  store i64 %more, ptr %found.at
+  br label %r.latch
+r.latch:
+  %r.next = add nuw nsw i64 %r, 1
+  %r.more = icmp ult i64 %r.next, %count
+  br i1 %r.more, label %r.body, label %r.done, !llvm.loop !0
+r.done:
+  %found = load i64, ptr %found.at
+  %block = getelementptr [2304 x i8], ptr %tile, i64 %b
+  ; It prefetches this same block, which is in the cache.
+  call void @gate.q4_k(ptr %block, i64 %length, ptr %block, i64 0, ptr %listed, i64 %found, ptr %products)
+  br label %k.enter
+k.enter:
+  br label %k.body
+k.body:
+  %k = phi i64 [0, %k.enter], [%k.next, %k.latch]
+  %target.at = getelementptr [8 x i8], ptr %owners, i64 %k
+  %target = load ptr, ptr %target.at, align 1
+  %product.at = getelementptr [64 x i8], ptr %products, i64 %k
+  %product = load <16 x float>, ptr %product.at, align 1
+  %before = load <16 x float>, ptr %target
+  %after = fadd <16 x float> %before, %product
+  store <16 x float> %after, ptr %target
+  br label %k.latch
+k.latch:
+  %k.next = add nuw nsw i64 %k, 1
+  %k.more = icmp ult i64 %k.next, %found
+  br i1 %k.more, label %k.body, label %k.done, !llvm.loop !0
+k.done:
+  ret void
+}
+
+; totals[i] = the tile's 16 rows times the rest of inputs[i]. Only the marked blocks are multiplied.
+define internal void @vector.gate.rests(ptr %tile, ptr %inputs, i64 %count, ptr noalias %totals) noinline #0 {
+  %any.at = alloca i64
+  store i64 0, ptr %any.at
+  %marks.offset = mul i64 8192, 1
+  br label %r.enter
+r.enter:
+  br label %r.body
+r.body:
+  %r = phi i64 [0, %r.enter], [%r.next, %r.latch]
+  %total = getelementptr [64 x i8], ptr %totals, i64 %r
+  store <16 x float> zeroinitializer, ptr %total, align 64
+  %input.at = getelementptr [8 x i8], ptr %inputs, i64 %r
+  %input = load ptr, ptr %input.at, align 1
+  %marks.at = getelementptr [1 x i8], ptr %input, i64 %marks.offset
+  %marks = load i64, ptr %marks.at, align 1
+  %before = load i64, ptr %any.at
+  %after = or i64 %before, %marks
+  store i64 %after, ptr %any.at
+  br label %r.latch
+r.latch:
+  %r.next = add nuw nsw i64 %r, 1
+  %r.more = icmp ult i64 %r.next, %count
+  br i1 %r.more, label %r.body, label %r.done, !llvm.loop !0
+r.done:
+  %any = load i64, ptr %any.at
+  %none = icmp eq i64 %any, 0
+  br i1 %none, label %b.done, label %some
+some:
+  br label %b.enter
+b.enter:
+  br label %b.body
+b.body:
+  %b = phi i64 [0, %b.enter], [%b.next, %b.latch]
+  %marked = call i1 @is_marked(i64 %any, i64 %b)
+  br i1 %marked, label %multiply, label %b.latch
+multiply:
+  call void @vector.gate.block_rests(ptr %tile, i64 %b, ptr %inputs, i64 %count, ptr %totals)
+  br label %b.latch
+b.latch:
+  %b.next = add nuw nsw i64 %b, 1
+  %b.more = icmp ult i64 %b.next, 8
+  br i1 %b.more, label %b.body, label %b.done, !llvm.loop !0
+b.done:
+  ret void
+}
+
+; Adds to the routes' totals the products of one block of a tile with their rests.
+define internal void @vector.up.block_rests(ptr %tile, i64 %b, ptr %inputs, i64 %count, ptr noalias %totals) noinline #0 {
+  %listed = alloca [64 x ptr]
+  %owners = alloca [64 x ptr]
+  %products = alloca [64 x <16 x float>], align 64
+  %found.at = alloca i64
+  store i64 0, ptr %found.at
+  %stride = mul i64 64, 1
+  %marks.offset = mul i64 %stride, 128
+  %first = mul i64 %b, 8
+  %left = sub i64 64, %first
+  %length = call i64 @llvm.umin(i64 %left, i64 8)
+  %rest.line = add i64 %first, 64
+  %rest.offset = mul i64 %rest.line, %stride
+  br label %r.enter
+r.enter:
+  br label %r.body
+r.body:
+  %r = phi i64 [0, %r.enter], [%r.next, %r.latch]
+  %input.at = getelementptr [8 x i8], ptr %inputs, i64 %r
+  %input = load ptr, ptr %input.at, align 1
+  %marks.at = getelementptr [1 x i8], ptr %input, i64 %marks.offset
+  %marks = load i64, ptr %marks.at, align 1
+  %marked = call i1 @is_marked(i64 %marks, i64 %b)
+  br i1 %marked, label %list, label %r.latch
+list:
+  %n = load i64, ptr %found.at
+  %rest = getelementptr [1 x i8], ptr %input, i64 %rest.offset
+  %entry = getelementptr [8 x i8], ptr %listed, i64 %n
+  store ptr %rest, ptr %entry
+  %own = getelementptr [64 x i8], ptr %totals, i64 %r
+  %owner = getelementptr [8 x i8], ptr %owners, i64 %n
+  store ptr %own, ptr %owner
+  %more = add i64 %n, 1
+  store i64 %more, ptr %found.at
+  br label %r.latch
+r.latch:
+  %r.next = add nuw nsw i64 %r, 1
+  %r.more = icmp ult i64 %r.next, %count
+  br i1 %r.more, label %r.body, label %r.done, !llvm.loop !0
+r.done:
+  %found = load i64, ptr %found.at
+  %block = getelementptr [2304 x i8], ptr %tile, i64 %b
+  ; It prefetches this same block, which is in the cache.
+  call void @gate.q4_k(ptr %block, i64 %length, ptr %block, i64 0, ptr %listed, i64 %found, ptr %products)
+  br label %k.enter
+k.enter:
+  br label %k.body
+k.body:
+  %k = phi i64 [0, %k.enter], [%k.next, %k.latch]
+  %target.at = getelementptr [8 x i8], ptr %owners, i64 %k
+  %target = load ptr, ptr %target.at, align 1
+  %product.at = getelementptr [64 x i8], ptr %products, i64 %k
+  %product = load <16 x float>, ptr %product.at, align 1
+  %before = load <16 x float>, ptr %target
+  %after = fadd <16 x float> %before, %product
+  store <16 x float> %after, ptr %target
+  br label %k.latch
+k.latch:
+  %k.next = add nuw nsw i64 %k, 1
+  %k.more = icmp ult i64 %k.next, %found
+  br i1 %k.more, label %k.body, label %k.done, !llvm.loop !0
+k.done:
+  ret void
+}
+
+; totals[i] = the tile's 16 rows times the rest of inputs[i]. Only the marked blocks are multiplied.
+define internal void @vector.up.rests(ptr %tile, ptr %inputs, i64 %count, ptr noalias %totals) noinline #0 {
+  %any.at = alloca i64
+  store i64 0, ptr %any.at
+  %marks.offset = mul i64 8192, 1
+  br label %r.enter
+r.enter:
+  br label %r.body
+r.body:
+  %r = phi i64 [0, %r.enter], [%r.next, %r.latch]
+  %total = getelementptr [64 x i8], ptr %totals, i64 %r
+  store <16 x float> zeroinitializer, ptr %total, align 64
+  %input.at = getelementptr [8 x i8], ptr %inputs, i64 %r
+  %input = load ptr, ptr %input.at, align 1
+  %marks.at = getelementptr [1 x i8], ptr %input, i64 %marks.offset
+  %marks = load i64, ptr %marks.at, align 1
+  %before = load i64, ptr %any.at
+  %after = or i64 %before, %marks
+  store i64 %after, ptr %any.at
+  br label %r.latch
+r.latch:
+  %r.next = add nuw nsw i64 %r, 1
+  %r.more = icmp ult i64 %r.next, %count
+  br i1 %r.more, label %r.body, label %r.done, !llvm.loop !0
+r.done:
+  %any = load i64, ptr %any.at
+  %none = icmp eq i64 %any, 0
+  br i1 %none, label %b.done, label %some
+some:
+  br label %b.enter
+b.enter:
+  br label %b.body
+b.body:
+  %b = phi i64 [0, %b.enter], [%b.next, %b.latch]
+  %marked = call i1 @is_marked(i64 %any, i64 %b)
+  br i1 %marked, label %multiply, label %b.latch
+multiply:
+  call void @vector.up.block_rests(ptr %tile, i64 %b, ptr %inputs, i64 %count, ptr %totals)
+  br label %b.latch
+b.latch:
+  %b.next = add nuw nsw i64 %b, 1
+  %b.more = icmp ult i64 %b.next, 8
+  br i1 %b.more, label %b.body, label %b.done, !llvm.loop !0
+b.done:
+  ret void
+}
+
 ; Encodes the first route's token for gate and up.
 define void @vector_prepare(ptr %args) #0 {
   %record.at = getelementptr [1 x i8], ptr %args, i64 0
@@ -1272,21 +1559,33 @@ define void @vector_prepare(ptr %args) #0 {
   %x.route = getelementptr [48 x i8], ptr %routes, i64 0
   %x.at = getelementptr [1 x i8], ptr %x.route, i64 0
   %x = load ptr, ptr %x.at, align 1
+  %plane.lines = mul i64 64, 1
+  %up.input.route = getelementptr [48 x i8], ptr %routes, i64 0
+  %up.input.at = getelementptr [1 x i8], ptr %up.input.route, i64 16
+  %up.input = load ptr, ptr %up.input.at, align 1
+  %up.marks = getelementptr [128 x i8], ptr %up.input, i64 %plane.lines
+  store i64 0, ptr %up.marks
   br label %granule.enter
 granule.enter:
   br label %granule.body
 granule.body:
   %granule = phi i64 [0, %granule.enter], [%granule.next, %granule.latch]
   %position = mul i64 %granule, 1
+  %block = lshr i64 %granule, 3
+  %bit = and i64 %block, 63
   %up.x.at = getelementptr [128 x i8], ptr %x, i64 %granule
   %up.x = load <32 x float>, ptr %up.x.at, align 1
   %up.weighted = fmul <32 x float> %up.x, splat (float 1.0)
   store <32 x float> %up.weighted, ptr %values
-  %up.input.route = getelementptr [48 x i8], ptr %routes, i64 0
-  %up.input.at = getelementptr [1 x i8], ptr %up.input.route, i64 16
-  %up.input = load ptr, ptr %up.input.at, align 1
   %up.encoded = getelementptr [64 x i8], ptr %up.input, i64 %position
   call void @encode.int8.groups1.offset0(ptr %values, ptr %up.encoded)
+  %up.rest = getelementptr [64 x i8], ptr %up.encoded, i64 %plane.lines
+  %up.coarse = call i1 @encode.int8.groups1.offset0.rest(ptr %values, ptr %up.encoded, ptr %up.rest)
+  %up.flag = zext i1 %up.coarse to i64
+  %up.mark = shl i64 %up.flag, %bit
+  %up.before = load i64, ptr %up.marks
+  %up.after = or i64 %up.before, %up.mark
+  store i64 %up.after, ptr %up.marks
   br label %granule.latch
 granule.latch:
   %granule.next = add nuw nsw i64 %granule, 1
@@ -1311,9 +1610,11 @@ define void @vector_gate_up(ptr %args) #0 {
   %values = alloca <32 x float>
   %gate.inputs = alloca [64 x ptr]
   %gate.totals = alloca [128 x <16 x float>], align 64
+  %gate.rest.totals = alloca [128 x <16 x float>], align 64
   %gate.count = mul i64 %count, 1
   %up.inputs = alloca [64 x ptr]
   %up.totals = alloca [128 x <16 x float>], align 64
+  %up.rest.totals = alloca [128 x <16 x float>], align 64
   %up.count = mul i64 %count, 1
   br label %gate.i.enter
 gate.i.enter:
@@ -1371,6 +1672,8 @@ half.body:
   %gate.ahead = getelementptr [1 x i8], ptr %window, i64 %gate.share
   %gate.slot = getelementptr [4096 x i8], ptr %gate.totals, i64 %half
   call void @gate.q4_k(ptr %gate.tile, i64 64, ptr %gate.ahead, i64 4608, ptr %gate.inputs, i64 %gate.count, ptr %gate.slot)
+  %gate.rest.slot = getelementptr [4096 x i8], ptr %gate.rest.totals, i64 %half
+  call void @vector.gate.rests(ptr %gate.tile, ptr %gate.inputs, i64 %count, ptr %gate.rest.slot)
   
   %up.tiles = getelementptr [1 x i8], ptr %record, i64 18432
   %up.tile = getelementptr [36864 x i8], ptr %up.tiles, i64 %tile
@@ -1378,6 +1681,8 @@ half.body:
   %up.ahead = getelementptr [1 x i8], ptr %window, i64 %up.share
   %up.slot = getelementptr [4096 x i8], ptr %up.totals, i64 %half
   call void @gate.q4_k(ptr %up.tile, i64 64, ptr %up.ahead, i64 4608, ptr %up.inputs, i64 %up.count, ptr %up.slot)
+  %up.rest.slot = getelementptr [4096 x i8], ptr %up.rest.totals, i64 %half
+  call void @vector.up.rests(ptr %up.tile, ptr %up.inputs, i64 %count, ptr %up.rest.slot)
   br label %half.latch
 half.latch:
   %half.next = add nuw nsw i64 %half, 1
@@ -1407,7 +1712,13 @@ v.body:
   %gate.factor = freeze %floats splat (float 1.0)
   %gate.bias = freeze %floats splat (float 0.0)
   %gate.gain = fmul %floats %gate.factor, splat (float 0x3FF0000000000000)
-  %gate = call %floats @fma(%floats %gate.total1, %floats %gate.gain, %floats %gate.bias)
+  %gate.main = call %floats @fma(%floats %gate.total1, %floats %gate.gain, %floats %gate.bias)
+  %gate.rest.done = getelementptr [4096 x i8], ptr %gate.rest.totals, i64 %slot
+  %gate.rest.own = getelementptr [64 x i8], ptr %gate.rest.done, i64 %r
+  %gate.rest.total.at = getelementptr [4 x i8], ptr %gate.rest.own, i64 %gate.lane
+  %gate.rest.total = load %floats, ptr %gate.rest.total.at, align 1
+  %gate.rest = fmul %floats %gate.rest.total, %gate.gain
+  %gate = fadd %floats %gate.main, %gate.rest
   %up.lane = urem i64 %row, 16
   %up.done = getelementptr [4096 x i8], ptr %up.totals, i64 %slot
   %up.own = getelementptr [64 x i8], ptr %up.done, i64 %r
@@ -1416,7 +1727,13 @@ v.body:
   %up.factor = freeze %floats splat (float 1.0)
   %up.bias = freeze %floats splat (float 0.0)
   %up.gain = fmul %floats %up.factor, splat (float 0x3FF0000000000000)
-  %up = call %floats @fma(%floats %up.total1, %floats %up.gain, %floats %up.bias)
+  %up.main = call %floats @fma(%floats %up.total1, %floats %up.gain, %floats %up.bias)
+  %up.rest.done = getelementptr [4096 x i8], ptr %up.rest.totals, i64 %slot
+  %up.rest.own = getelementptr [64 x i8], ptr %up.rest.done, i64 %r
+  %up.rest.total.at = getelementptr [4 x i8], ptr %up.rest.own, i64 %up.lane
+  %up.rest.total = load %floats, ptr %up.rest.total.at, align 1
+  %up.rest = fmul %floats %up.rest.total, %up.gain
+  %up = fadd %floats %up.main, %up.rest
   %activated = call %floats @activation(%floats %gate, %floats %up)
   %value = getelementptr [4 x i8], ptr %values, i64 %within
   store %floats %activated, ptr %value

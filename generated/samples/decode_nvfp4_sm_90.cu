@@ -233,13 +233,16 @@ constexpr u32 TILE_ROWS = 16;
 constexpr u32 LINE_BYTES = 64;
 constexpr u32 BLOCK = 256;
 constexpr u32 PLANES = 1;
+constexpr u32 SMALL_CODE = 8;
+constexpr u32 COARSE_FROM = 24;
 constexpr u32 CHANNELS = 32;
-constexpr u32 INPUT_BYTES = 3328;
+constexpr u32 INPUT_BYTES = 6672;
 constexpr u32 GROUP_WORDS = 16;
 constexpr u32 MOST_ROUTES = 1024;
 constexpr u32 MOST_TOP_K = 256;
 constexpr u32 FAULT_BAD_ID = 1;
 constexpr bool GATED = true;
+constexpr bool HAS_REST = true;
 constexpr bool WEIGHT_ON_INPUT = false;
 constexpr bool INPUT_PER_ROUTE = false;
 
@@ -876,49 +879,69 @@ template <class M> union Column {
     uint4 vectors[M::COLUMN_VECTORS];  // an odd number, so that neighbouring columns start in different banks
 };
 
-// Quantizes the eight values at `column` of an input into its pieces' planes. Four neighbouring lanes hold a granule.
-template <class M> DEVICE void quantize(float (&x)[8], Column<M>* input, u32 column, bool wanted) {
+// Quantizes the eight values at `column` of an input into one plane of their piece, and leaves in x what rounding lost.
+// Four neighbouring lanes hold a granule. Returns how many of the lane's codes are small beside the granule's largest.
+template <class M> DEVICE u32 quantize_plane(float (&x)[8], Column<M>* plane, u32 column, bool wanted) {
     typedef typename M::Operand Operand;
     constexpr int WORDS = Operand::WORDS / 4, PER_WORD = 8 / WORDS;
+    constexpr u32 LEAST_TOP = (127 - 100) << 23;
     const u32 granule = column / 32 % M::PIECE_GRANULES, octet = column / 8 % 4;
+    u32 top = LEAST_TOP;
 #pragma unroll
-    for (int plane = 0; plane < PLANES; ++plane) {
-        u32 top = (127 - 100) << 23;
-#pragma unroll
-        for (int i = 0; i < 8; ++i) top = max(top, as_bits(x[i]) & 0x7fffffff);
-        top = max(top, shuffle_xor(top, 1));
-        top = max(top, shuffle_xor(top, 2));
-        const float step = Operand::step(top), inverse = Operand::inverse_step(top);
+    for (int i = 0; i < 8; ++i) top = max(top, as_bits(x[i]) & 0x7fffffff);
+    top = max(top, shuffle_xor(top, 1));
+    top = max(top, shuffle_xor(top, 2));
+    const float step = Operand::step(top), inverse = Operand::inverse_step(top);
 
-        u32 words[WORDS] = {};
+    u32 words[WORDS] = {}, small = 0;
 #pragma unroll
-        for (int place = 0; place < 8; ++place) {
-            float& value = x[M::ORDER >> 4 * place & 7];
-            const u32 code = Operand::encode(value * inverse);
-            words[place / PER_WORD] |= code << place % PER_WORD * (32 / PER_WORD);
-            value = fma_rn(-step, Operand::value(code), value);
-        }
-        float sum = 0;
-        if constexpr (M::OFFSET != 0 || M::HAS_ZERO || M::HAS_MIN) {
-            i32 total = dot4_us(0x01010101, words[1], dot4_us(0x01010101, words[0], 0));
-            total += shuffle_xor(total, 1);
-            if (M::GROUPS == 1) total += shuffle_xor(total, 2);
-            sum = total;
-        }
-        if (!wanted) continue;
-
-        auto& to = input[column / 32 / M::PIECE_GRANULES * PLANES + plane].piece;
-#pragma unroll
-        for (int i = 0; i < WORDS; i += 2) ((uint2*)to.values[granule])[(octet * WORDS + i) / 2] = uint2{words[i], words[i + 1]};
-        float* terms = to.terms[granule].of;
-        if (octet == 0) terms[0] = step;
-        if (octet % (4 / M::GROUPS) == 0) {
-            const u32 group = octet / (4 / M::GROUPS);
-            if (M::OFFSET != 0) terms[M::CORRECTIONS + group] = fma_rn(M::OFFSET, sum, -Operand::BIAS);
-            if (M::HAS_ZERO) terms[M::SUMS + group] = sum;
-            if (M::HAS_MIN) terms[M::SCALED_SUMS + group] = sum * step;
-        }
+    for (int place = 0; place < 8; ++place) {
+        float& value = x[M::ORDER >> 4 * place & 7];
+        const u32 code = Operand::encode(value * inverse);
+        words[place / PER_WORD] |= code << place % PER_WORD * (32 / PER_WORD);
+        value = fma_rn(-step, Operand::value(code), value);
+        small += (as_bits(Operand::value(code)) & 0x7fffffff) <= as_bits(float(SMALL_CODE));
     }
+    float sum = 0;
+    if constexpr (M::OFFSET != 0 || M::HAS_ZERO || M::HAS_MIN) {
+        i32 total = dot4_us(0x01010101, words[1], dot4_us(0x01010101, words[0], 0));
+        total += shuffle_xor(total, 1);
+        if (M::GROUPS == 1) total += shuffle_xor(total, 2);
+        sum = total;
+    }
+    if (!wanted) return 0;
+
+    auto& to = plane->piece;
+#pragma unroll
+    for (int i = 0; i < WORDS; i += 2) ((uint2*)to.values[granule])[(octet * WORDS + i) / 2] = uint2{words[i], words[i + 1]};
+    float* terms = to.terms[granule].of;
+    if (octet == 0) terms[0] = step;
+    if (octet % (4 / M::GROUPS) == 0) {
+        const u32 group = octet / (4 / M::GROUPS);
+        if (M::OFFSET != 0) terms[M::CORRECTIONS + group] = fma_rn(M::OFFSET, sum, -Operand::BIAS);
+        if (M::HAS_ZERO) terms[M::SUMS + group] = sum;
+        if (M::HAS_MIN) terms[M::SCALED_SUMS + group] = sum * step;
+    }
+    return step > Operand::step(LEAST_TOP) ? small : 0;
+}
+
+template <class M> DEVICE u32 piece_of(u32 column) { return column / 32 / M::PIECE_GRANULES; }
+
+template <class M> DEVICE void quantize(float (&x)[8], Column<M>* input, u32 column, bool wanted) {
+#pragma unroll
+    for (int plane = 0; plane < PLANES; ++plane) quantize_plane<M>(x, input + piece_of<M>(column) * PLANES + plane, column, wanted);
+}
+
+// Quantizes x into `plane`, and its rest into the plane `apart` columns on. Returns whether the granule is coarse.
+template <class M> DEVICE bool quantize_with_rest(float (&x)[8], Column<M>* plane, u32 apart, u32 column) {
+    u32 small = quantize_plane<M>(x, plane, column, true);
+    small += shuffle_xor(small, 1);
+    small += shuffle_xor(small, 2);
+    const bool coarse = small >= COARSE_FROM;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) x[i] = coarse ? x[i] : 0;
+    quantize_plane<M>(x, plane + apart, column, true);
+    return coarse;
 }
 
 // The eight values of x that a route's matrix multiplies from a stored column on; zeros past the end. They are asked
@@ -969,10 +992,11 @@ template <class M, int COUNT, bool AWAITS> struct CopiedInputs {
     __device__ const Column<M>* columns(const Column<M>* staged, const Column<M>*, int) { return staged; }
 };
 
-// Quantizes the only token's x a block at a time, while the weights are on their way.
+// Quantizes the only token's x a block at a time, while the weights are on their way. Its rest, be it zero, is a second
+// input, which tensor cores multiply along at no cost.
 template <class M> struct RawInput {
     static constexpr bool AWAITED = false;
-    static constexpr u32 COPIES = 0, OWN_BYTES = M::PIECES * PLANES * sizeof(Column<M>);
+    static constexpr u32 COPIES = 0, COLUMNS = PLANES + HAS_REST, OWN_BYTES = M::PIECES * COLUMNS * sizeof(Column<M>);
     const DecodeArguments& a;
     u32 route;
     const u8* record;
@@ -983,9 +1007,10 @@ template <class M> struct RawInput {
     __device__ void start_block(u32 block, Column<M>* own) {
         float x[8];
         octet.get<M>(a, 0, block * BLOCK + lane_id() * 8, route, record, x);
-        quantize<M>(x, own, lane_id() * 8, true);
+        if constexpr (HAS_REST) quantize_with_rest<M>(x, own + piece_of<M>(lane_id() * 8) * COLUMNS, 1, lane_id() * 8);
+        else quantize<M>(x, own, lane_id() * 8, true);
     }
-    __device__ const Column<M>* columns(const Column<M>*, const Column<M>* own, int piece) { return own + piece * PLANES; }
+    __device__ const Column<M>* columns(const Column<M>*, const Column<M>* own, int piece) { return own + piece * COLUMNS; }
 };
 
 // ---- A warp's stream of weights: every SPLIT-th block of four tiles, piece by piece, through a ring of stages ----
@@ -996,6 +1021,7 @@ struct Rows {
     u32 tile;
     u32 input;     // which of the warp's inputs is its first token's
     bool present;  // a skipped route's weights are zeros, so that the tensor cores spread no NaN from them
+    i32 first_rest = 0x7fffffff;  // the inputs from this one on are rests, which get no bias
 };
 
 // Pieces are numbered through the warp's blocks. A stage holds a piece of each tile, then the piece's inputs. The first
@@ -1279,7 +1305,8 @@ DEVICE void project(const Rows rows, Source source, const u32* grid, Emit emit) 
         float2 total = totals[owned][0];
         if (PLANES == 2) total.x += totals[owned][PLANES - 1].x, total.y += totals[owned][PLANES - 1].y;
         const u32 token = owned * SPLIT + member;
-        if (token < TOKENS) emit(token, float2{fma_rn(total.x, factor.x * M::UNIT, bias.x), fma_rn(total.y, factor.y * M::UNIT, bias.y)});
+        const float2 added = i32(token) < rows.first_rest ? bias : float2{0, 0};
+        if (token < TOKENS) emit(token, float2{fma_rn(total.x, factor.x * M::UNIT, added.x), fma_rn(total.y, factor.y * M::UNIT, added.y)});
     }
 }
 
@@ -1307,7 +1334,7 @@ struct BatchDown : Down {
 // The kernels' blocks.
 struct SingleUpTeam {
     static constexpr int TEAMS = 1, SPLIT = 8, THREADS = TEAMS * SPLIT * WARP, RESIDENT = 2;
-    static constexpr int TOKENS = 1, STAGES = 2, RESULT_BYTES = 256, WARP_BYTES = 11168;
+    static constexpr int TOKENS = 2, STAGES = 2, RESULT_BYTES = 512, WARP_BYTES = 11840;
     static constexpr bool EARLY = false;
 };
 struct SingleDownTeam {
@@ -1358,21 +1385,26 @@ DEVICE float output_weight(const DecodeArguments& a, u32 bits) {
 // The lane's tile among a task's four. Past the end it repeats the last, whose results are dropped.
 template <class M> DEVICE u32 tile_of(u32 task) { return min(4 * task + lane_id() % 4, M::TILES - 1); }
 
-// A task's rows of gate and up, and the steps from them to the down matrix's input.
+// A task's rows of gate and up, and the steps from them to the down matrix's input. The rows of a token's rest lie
+// TOKENS places after its own.
 template <int TOKENS> struct Channels {
-    float2 rows[2][TOKENS][CHANNELS / 2];
+    float2 rows[2][TOKENS * (1 + HAS_REST)][CHANNELS / 2];
 
     template <class M> __device__ void put(u32 token, float2 pair) {
         const u32 tile = lane_id() % 4;
         rows[M::SIDE + tile % M::MATRICES][token][tile / M::MATRICES * (TILE_ROWS / 2) + lane_id() / 4] = pair;
     }
 
-    // route_of(token) is called by whole warps.
+    // `rests` has a bit for each token whose rest was put. route_of(token) is called by whole warps.
     template <class M, class RouteOf>
-    __device__ __attribute__((always_inline)) void activate_and_store(const DecodeArguments& a, u32 task, u32 tokens, RouteOf route_of) {
+    __device__ __attribute__((always_inline)) void activate_and_store(const DecodeArguments& a, u32 task, u32 tokens, u32 rests, RouteOf route_of) {
         float *gate = (float*)rows[GATED ? 0 : 1], *up = (float*)rows[1];
         sync_block();
-        for (u32 i = threadIdx.x; i < tokens * CHANNELS; i += blockDim.x) up[i] = activate(gate[i], up[i]);
+        for (u32 i = threadIdx.x; i < tokens * CHANNELS; i += blockDim.x) {
+            const bool has_rest = HAS_REST && rests >> i / CHANNELS & 1;
+            const auto row = [&](const float* side) { return has_rest ? side[i] + side[TOKENS * CHANNELS + i] : side[i]; };
+            up[i] = activate(row(gate), row(up));
+        }
         sync_block();
         for (u32 first = warp_id() * WARP * 8; first < tokens * CHANNELS; first += blockDim.x * 8) {
             const u32 i = first + lane_id() * 8, channel = task * CHANNELS + i % CHANNELS;
@@ -1398,10 +1430,10 @@ KERNEL(SingleUpTeam::THREADS, SingleUpTeam::RESIDENT) void gate_up_single(const 
     const u32 task = blockIdx.x, route = blockIdx.y, slot = slot_of(a, route);
     if (slot == SKIPPED) return commit_copies(), await_copies<0>();
     const u8* record = record_of(a, slot);
-    project<SingleGateUp, 1, SingleUpTeam>(
-        Rows{record, tile_of<GateUp>(task), 0, true}, RawInput<SingleGateUp>{a, route, record, x}, grid0,
+    project<SingleGateUp, 1 + HAS_REST, SingleUpTeam>(
+        Rows{record, tile_of<GateUp>(task), 0, true, 1}, RawInput<SingleGateUp>{a, route, record, x}, grid0,
         [&](u32 token, float2 pair) { channels.put<GateUp>(token, pair); });
-    channels.activate_and_store<SingleDown>(a, task, 1, [&](u32) { return route; });
+    channels.activate_and_store<SingleDown>(a, task, 1, HAS_REST, [&](u32) { return route; });
 }
 
 // Block t computes tile t of the output. A warp's four tiles are those of four routes, so that their sum stays inside.
@@ -1467,13 +1499,32 @@ template <class M> DEVICE Column<M>* input_of(const DecodeArguments& a, u32 inpu
     return (Column<M>*)(a.inputs + input * INPUT_BYTES + M::INPUT_OFFSET);
 }
 
+DEVICE u32 input_count(const DecodeArguments& a) { return INPUT_PER_ROUTE ? a.tokens * a.top_k : a.tokens; }
+DEVICE u32 input_number(const DecodeArguments& a, u32 route) { return INPUT_PER_ROUTE ? route : route / a.top_k; }
+
+// An input's rest follows its plane.
+template <class M> constexpr u32 REST_COLUMNS = M::BLOCKS * M::PIECES;
+
+// Input n has a rest other than zero if bit n % 32 of word n / 32 of the marks is set. Each word lies at the end of the
+// input of its number. `dedup` sets bits and `down` clears them; one that is set without cause only costs time.
+DEVICE u32* marks_of(const DecodeArguments& a, u32 word) { return (u32*)(a.inputs + (word + 1) * INPUT_BYTES) - 1; }
+
+DEVICE void clear_marks(const DecodeArguments& a) {
+    if (HAS_REST && blockIdx.x + blockIdx.y == 0 && threadIdx.x * 32 < input_count(a)) *marks_of(a, threadIdx.x) = 0;
+}
+
 template <class M> DEVICE void quantize_x(const DecodeArguments& a, u32 input, const u8* record, u32 column) {
     const u32 token = INPUT_PER_ROUTE ? input / a.top_k : input;
     Octet octet;
     float x[8];
     octet.ask(a, token, column);
     octet.get<M>(a, token, column, input, record, x);
-    quantize<M>(x, input_of<M>(a, input), column, true);
+    if constexpr (HAS_REST) {
+        const bool coarse = quantize_with_rest<M>(x, input_of<M>(a, input) + piece_of<M>(column), REST_COLUMNS<M>, column);
+        if (coarse && column % 32 == 0) atomic_or(marks_of(a, input / 32), 1u << input % 32);
+    } else {
+        quantize<M>(x, input_of<M>(a, input), column, true);
+    }
 }
 
 // Block 0 groups the routes. In the others, each warp quantizes one block of one input.
@@ -1485,22 +1536,57 @@ KERNEL(MOST_ROUTES) void dedup(const DecodeArguments a) {
 
     constexpr u32 BLOCKS = (HIDDEN + BLOCK - 1) / BLOCK;
     const u32 task = (blockIdx.x - 1) * (blockDim.x / WARP) + warp_id(), input = task / BLOCKS;
-    if (input >= (INPUT_PER_ROUTE ? routes : a.tokens)) return;
+    if (input >= input_count(a)) return;
     const u32 slot = INPUT_PER_ROUTE ? slot_of(a, input) : 0, column = task % BLOCKS * BLOCK + lane_id() * 8;
     if (slot == SKIPPED) return;
     quantize_x<BatchGateUp>(a, input, record_of(a, slot), column);
 }
 
-// The products of a task of gate_up, in the narrowest code that holds the group: TOKENS, or one of WIDER.
+// What gate and up multiply for a group: the input of each route, then the rest of each route that has one.
+struct GroupInputs {
+    u32 routes, count;
+    u32 rests = 0;   // a bit for each route
+    u32 owners = 0;  // four bits for each rest: its route's place in the group
+
+    // Lane i has word i of the marks.
+    __device__ GroupInputs(const DecodeArguments& a, Group group, u32 marks) : routes(group.count()), count(routes) {
+        if (!HAS_REST) return;
+        const u32 input = input_number(a, group.route(lane_id() % routes)), word = shuffle(marks, input / 32);
+        rests = ballot(lane_id() < routes && word >> input % 32 & 1);
+#pragma unroll 1
+        for (u32 place = 0; rests >> place != 0; ++place)
+            if (rests >> place & 1) owners |= place << 4 * (count++ - routes);
+    }
+
+    __device__ bool is_rest(u32 index) const { return HAS_REST && index >= routes && index < count; }
+    __device__ u32 place(u32 index) const { return is_rest(index) ? owners >> 4 * (index - routes) & 15 : index; }
+};
+
+// The products of a task of gate_up with the inputs from the `first`, in the narrowest code that holds them: TOKENS, or
+// one of WIDER.
 template <class M, class Team, int TOKENS, int... WIDER>
-DEVICE void project_x(const DecodeArguments& a, Group group, u32 task, const u32* grid, Channels<Team::TOKENS>& channels) {
-    const u32 count = group.count();
+DEVICE void project_x(const DecodeArguments& a, Group group, GroupInputs inputs, u32 first, const u32* grid, Channels<Team::TOKENS>& channels) {
     if constexpr (sizeof...(WIDER) > 0)
-        if (count > TOKENS) return project_x<M, Team, WIDER...>(a, group, task, grid, channels);
-    const u32 copied = lane_id() / (WARP / TOKENS), route = group.route(copied);
-    const CopiedInputs<M, TOKENS, false> source = {copied < count ? input_of<M>(a, INPUT_PER_ROUTE ? route : route / a.top_k) : nullptr};
-    project<M, TOKENS, Team>(Rows{record_of(a, group.slot()), tile_of<M>(task), 0, true}, source, grid,
-                             [&](u32 token, float2 pair) { channels.template put<M>(token, pair); });
+        if (inputs.count - first > TOKENS) return project_x<M, Team, WIDER...>(a, group, inputs, first, grid, channels);
+    const u32 copied = first + lane_id() / (WARP / TOKENS), route = group.route(inputs.place(copied));
+    const Column<M>* input = input_of<M>(a, input_number(a, route)) + inputs.is_rest(copied) * REST_COLUMNS<M>;
+    const CopiedInputs<M, TOKENS, false> source = {copied < inputs.count ? input : nullptr};
+    const Rows rows = {record_of(a, group.slot()), tile_of<M>(blockIdx.x), 0, true, i32(inputs.routes - first)};
+    project<M, TOKENS, Team>(rows, source, grid, [&](u32 token, float2 pair) {
+        const u32 index = first + token;
+        if (index < inputs.count) channels.template put<M>(inputs.place(index) + inputs.is_rest(index) * Team::TOKENS, pair);
+    });
+}
+
+// Rests that the widest code has no room for take a second pass, which finds the weights in L2.
+template <class M, class Team, int... WIDTHS>
+DEVICE void project_group(const DecodeArguments& a, Group group, GroupInputs inputs, const u32* grid, Channels<Team::TOKENS>& channels) {
+#pragma unroll 1
+    for (u32 first = 0;; first += Team::TOKENS) {
+        project_x<M, Team, WIDTHS...>(a, group, inputs, first, grid, channels);
+        if (!HAS_REST || first + Team::TOKENS >= inputs.count) return;
+        sync_block();  // the results have been read
+    }
 }
 
 // Block (task, group) computes CHANNELS activations of each of the group's routes.
@@ -1508,11 +1594,13 @@ template <class Team, int... WIDTHS> DEVICE void group_gate_up(const DecodeArgum
     __shared__ __align__(16) Channels<Team::TOKENS> channels;
     wait_for_dependencies();
     launch_dependents();
+    // All the marks are asked for along with the group, so that no load waits for another.
+    const u32 marks = HAS_REST && lane_id() * 32 < input_count(a) ? load_fresh(marks_of(a, lane_id())) : 0;
     const Group group(a, blockIdx.y);
     if (group.count() == 0) return;
-    const u32 task = blockIdx.x;
-    project_x<BatchGateUp, Team, WIDTHS...>(a, group, task, stage_grid<GateUp>(), channels);
-    channels.template activate_and_store<BatchDown>(a, task, group.count(), [&](u32 token) { return group.route(token); });
+    const GroupInputs inputs(a, group, marks);
+    project_group<BatchGateUp, Team, WIDTHS...>(a, group, inputs, stage_grid<GateUp>(), channels);
+    channels.template activate_and_store<BatchDown>(a, blockIdx.x, inputs.routes, inputs.rests, [&](u32 token) { return group.route(token); });
 }
 
 // A task of down, likewise. Lane i has the weight of the group's i-th route.
@@ -1538,10 +1626,11 @@ template <class Team, int... WIDTHS> DEVICE void group_down(const DecodeArgument
     if (count == 0) {
         // Even with no routes, a kernel must not end before the one before it.
         if (blockIdx.x + blockIdx.y == 0) wait_for_dependencies();
-        return;
+        return clear_marks(a);
     }
     const u32* grid = stage_grid<Down>();
     project_hidden<Team, WIDTHS...>(a, group, blockIdx.x, grid, lane_id() < count ? load_weight(a, route) : 0);
+    clear_marks(a);  // it has waited for gate_up
 }
 
 // Narrow groups leave room for more warps, which is faster while few routes share an expert.

@@ -76,6 +76,7 @@ pub fn activate(activation: Activation, g: f64, u: f64) -> f64 {
 pub struct Accuracy {
     pub batch: f64,
     pub median_token: f64,
+    pub worst_token: f64,
 }
 
 impl Accuracy {
@@ -88,11 +89,16 @@ impl Accuracy {
         };
         let mut tokens: Vec<_> = y.chunks(hidden).zip(expected.chunks(hidden)).map(|(y, e)| error(y, e)).collect();
         tokens.sort_by(f64::total_cmp);
-        Self { batch: error(y, expected), median_token: tokens.get(tokens.len() / 2).copied().unwrap_or(0.0) }
+        let (median, worst) = (tokens.get(tokens.len() / 2), tokens.last());
+        Self { batch: error(y, expected), median_token: *median.unwrap_or(&0.0), worst_token: *worst.unwrap_or(&0.0) }
     }
 
     pub fn max(self, other: Self) -> Self {
-        Self { batch: self.batch.max(other.batch), median_token: self.median_token.max(other.median_token) }
+        Self {
+            batch: self.batch.max(other.batch),
+            median_token: self.median_token.max(other.median_token),
+            worst_token: self.worst_token.max(other.worst_token),
+        }
     }
 
     pub fn worst(self) -> f64 {
@@ -101,6 +107,12 @@ impl Accuracy {
 
     pub fn meets(self, precision: Precision) -> bool {
         self.worst() <= precision.tolerance()
+    }
+
+    /// In a narrower layer a token's error is the sum of so few roundings that chance alone takes some past the bound.
+    pub fn meets_for_each_token(self, precision: Precision, spec: &LayerSpec) -> bool {
+        let is_narrow = spec.hidden.min(spec.intermediate) < 256;
+        self.meets(precision) && (is_narrow || self.worst_token <= precision.tolerance())
     }
 }
 
@@ -130,12 +142,24 @@ impl Sample {
 
     /// Gives each token one input of a few hundred, as real models have; inside the expert it grows to thousands.
     pub fn with_outliers(mut self, spec: &LayerSpec) -> Self {
-        // It moves each gate by about size / sqrt(hidden). Far past a clamp, int8 rounding alone would break the bound.
-        let size = 600f32.min(2.0 * spec.activation.limit().unwrap_or(f32::MAX) * (spec.hidden as f32).sqrt());
         for (token, x) in self.x.chunks_mut(spec.hidden).enumerate() {
             let place = (token * 131 + 7) % spec.hidden;
-            x[place] = size.copysign(x[place]);
+            x[place] = 600f32.copysign(x[place]);
         }
+        self
+    }
+
+    /// Makes each channel as much larger as the first expert's weights for it are smaller, as training does. Rounding
+    /// then loses the other channels of its granule, which matter as much as it does.
+    pub fn with_channels_against_weights(mut self, records: &Records) -> Self {
+        let up = records.layout.unpack(records.record(records.owned.start), Projection::Up).expect("a layer has up");
+        let mut squares = vec![0.0; up.columns];
+        for row in up.weights.chunks(up.columns) {
+            squares.iter_mut().zip(row).for_each(|(sum, &weight)| *sum += f64::from(weight).powi(2));
+        }
+        let mean = squares.iter().sum::<f64>() / up.columns as f64;
+        let gains: Vec<_> = squares.iter().map(|square| (mean / square).sqrt().min(100.0) as f32).collect();
+        self.x.iter_mut().zip(gains.iter().cycle()).for_each(|(x, gain)| *x *= gain);
         self
     }
 

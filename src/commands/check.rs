@@ -16,6 +16,8 @@ use ftgen_runtime::store::Records;
 const TOKENS: usize = 13;
 /// Makes a prompt long enough for the GEMM schedules.
 const REPEATS: usize = 20;
+/// Of input.
+const KINDS: usize = 3;
 
 /// A way to run a layer.
 #[derive(Clone, Copy, PartialEq, serde::Serialize)]
@@ -60,7 +62,7 @@ pub fn sample(records: &Records, tokens: usize, seed: u64) -> Sample {
     Sample::new(&LayerSpec { experts, top_k: records.spec.top_k.min(experts), ..records.spec.clone() }, tokens, seed)
 }
 
-/// Gaussian tokens and tokens with outliers, and what the reference makes of them.
+/// Gaussian tokens, tokens with an outlier and tokens with large channels, and what the reference makes of them.
 pub struct Probe {
     records: Arc<Records>,
     sample: Sample,
@@ -76,11 +78,13 @@ pub struct Outcome {
 
 impl Probe {
     pub fn new(records: Arc<Records>, seed: u64) -> Result<Self> {
-        let mut sample = sample(&records, TOKENS, 2 * seed);
-        let outliers = self::sample(&records, TOKENS, 2 * seed + 1).with_outliers(&records.spec);
-        sample.x.extend(outliers.x);
-        sample.ids.extend(outliers.ids);
-        sample.weights.extend(outliers.weights);
+        let plain = |kind| sample(&records, TOKENS, KINDS as u64 * seed + kind);
+        let mut sample = plain(0);
+        for other in [plain(1).with_outliers(&records.spec), plain(2).with_channels_against_weights(&records)] {
+            sample.x.extend(other.x);
+            sample.ids.extend(other.ids);
+            sample.weights.extend(other.weights);
+        }
         Ok(Self { expected: reference::forward(&records, &sample.step())?, records, sample })
     }
 
@@ -91,9 +95,9 @@ impl Probe {
             setup.asked.slots.get_or_insert(self.records.owned.len().div_ceil(3));
         }
         let mut experts = Experts::assemble(setup, vec![(0, self.records.clone())], bundle)?;
-        let (hidden, top_k) = (self.records.spec.hidden, self.sample.ids.len() / (2 * TOKENS));
+        let (hidden, top_k) = (self.records.spec.hidden, self.sample.ids.len() / (KINDS * TOKENS));
         let (mut accuracy, mut bits, mut steady) = (Accuracy::default(), Vec::new(), true);
-        for kind in 0..2 {
+        for kind in 0..KINDS {
             let (values, routes) = (TOKENS * hidden, TOKENS * top_k);
             let x = self.sample.x[kind * values..][..values].repeat(REPEATS);
             let ids = self.sample.ids[kind * routes..][..routes].repeat(REPEATS);

@@ -104,7 +104,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
                 !quantized || first == first_bits.last()
             });
             let (error, tolerance) = (outcome.accuracy, variant.precision.tolerance());
-            let passed = error.meets(variant.precision) && same_bits != Some(false);
+            let passed = error.meets_for_each_token(variant.precision, &layer.spec) && same_bits != Some(false);
             let format = layer.spec.format_name();
             checks.push(Check { layer: layer.number, format, variant, error, tolerance, same_bits, passed });
         }
@@ -155,7 +155,7 @@ fn plan(options: &Options, bundle: Option<&Bundle>) -> Result<(Vec<Variant>, Opt
 }
 
 fn print(variants: &[Variant], checks: &[Check], skipped: &[Skipped]) {
-    let headings = ["backend", "precision", "layers", "batch", "median token", "bound", "result"];
+    let headings = ["backend", "precision", "layers", "batch", "median token", "worst token", "bound", "result"];
     let mut table = Table::new("Worst relative error against the f64 reference", &headings);
     for &variant in variants {
         let own: Vec<_> = checks.iter().filter(|check| check.variant == variant).collect();
@@ -165,8 +165,8 @@ fn print(variants: &[Variant], checks: &[Check], skipped: &[Skipped]) {
             Some(check) if check.same_bits == Some(false) => format!("FAILED: other bits in layer {}", check.layer),
             Some(check) => format!("FAILED in layer {}", check.layer),
         };
-        let figures =
-            [worst.batch, worst.median_token, variant.precision.tolerance()].map(|error| format!("{error:.1e}"));
+        let figures = [worst.batch, worst.median_token, worst.worst_token, variant.precision.tolerance()]
+            .map(|error| format!("{error:.1e}"));
         let names = [variant.label(), variant.precision.to_string(), own.len().to_string()];
         table.row(names.into_iter().chain(figures).chain([result]));
     }

@@ -13,7 +13,7 @@ pub fn uneven(layer: &LayerSpec) -> Sample {
     let mut sample = Sample::new(layer, 36, 1);
     sample.ids = [1, 3, 9, 19, 40].into_iter().zip(0..).flat_map(|(routes, id)| vec![id; routes]).collect();
     fastrand::Rng::with_seed(1).shuffle(&mut sample.ids);
-    sample
+    ftgen_testkit::layers::with_some_rests(sample, layer.hidden)
 }
 
 /// The bits that every tier must give: those of the plainest that is quick.

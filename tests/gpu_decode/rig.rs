@@ -174,5 +174,6 @@ pub fn tokens(sample: &Sample, spec: &LayerSpec, part: Range<usize>) -> Sample {
 /// The three in the middle have groups of 3 and 1.
 pub fn every_width(spec: &LayerSpec) -> Sample {
     let ids = vec![5, 1, 5, 5, 1, 5, 5, -1, 5, 2, 0, 5, 5, 2, 1, 5];
-    Sample { ids, ..Sample::new(&LayerSpec { top_k: 2, ..spec.clone() }, 8, 7) }
+    let sample = Sample { ids, ..Sample::new(&LayerSpec { top_k: 2, ..spec.clone() }, 8, 7) };
+    ftgen_testkit::layers::with_some_rests(sample, spec.hidden)
 }

@@ -58,3 +58,31 @@ def test_perplexity_with_gguf_experts(kind, tmp_path):
     file.unlink()
     print(f"{kind}: perplexity {got:.4f}, transformers {want:.4f}")
     assert got == pytest.approx(want, rel=0.01)
+
+
+@pytest.mark.parametrize("backend", ["cpu", pytest.param("resident", marks=pytest.mark.gpu)])
+def test_every_token_of_every_layer_is_within_the_bound(backend, tmp_path):
+    own, steps = own_model(), {}
+    file = write_experts(own, tmp_path / "experts.gguf", gguf.GGMLQuantizationType.Q8_0)
+    for number, layer in enumerate(own.model.layers):
+
+        def record(_, arguments, y, number=number):
+            steps.setdefault(number, []).append((*arguments, y))
+
+        layer.block_sparse_moe.experts.register_forward_hook(record)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
+    with torch.no_grad():
+        for text in (TEXT, "The capital of France is Paris.", "def f(x):\n    return x + 1\n"):
+            own(tokenizer(text, return_tensors="pt").input_ids)
+    del own
+
+    device, errors = "cpu" if backend == "cpu" else "cuda", []
+    for reproducible in (False, True):  # the second keeps to the kernels of decode
+        with ftgen.Experts(file, backend=backend, reproducible=reproducible) as experts:
+            for number, recorded in steps.items():
+                *inputs, want = (torch.cat(parts).to(device) for parts in zip(*recorded, strict=True))
+                errors.append((experts.forward(number, *inputs) - want).norm(dim=1) / want.norm(dim=1))
+    file.unlink()
+    errors = torch.cat(errors)
+    print(f"{len(errors) // 2} tokens of layers: median {errors.median():.4f}, worst {errors.max():.4f}")
+    assert errors.max() < 2.5e-2

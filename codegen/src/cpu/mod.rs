@@ -28,7 +28,7 @@ use self::path::{Method, Path};
 use self::print::{Printer, Type};
 use crate::graph::activation;
 use crate::schedule::Choices;
-use crate::{Generated, Key, Result, Schedule, render};
+use crate::{Generated, Key, Result, Schedule, render, rest};
 
 /// What a unit's functions have in common.
 struct Settings {
@@ -70,16 +70,23 @@ impl Formats {
 pub fn generate(key: &Key, schedule: &Schedule) -> Result<Generated> {
     let (layer, choices, isa) = (&key.problem.layer, Choices::new(knobs(key), schedule), Isa::of(key.target.parse()?));
     let methods = Method::all(&key.problem, &isa);
+    let mut most_routes = Method::Vector.most_routes(&choices)?;
+    if methods.contains(&Method::Tiles) {
+        // The vector functions multiply that path's rests.
+        most_routes = most_routes.max(Method::Tiles.most_routes(&choices)?);
+    }
     let settings = Settings {
         search: Search::ALL[choices.within("codebook", 0..=Search::best(&isa) as usize)?],
         isa,
         planes: key.problem.precision.planes(),
         streams: 1 << choices.within("streams", 1..=8)?.ilog2(),
-        most_routes: Method::Vector.most_routes(&choices)?,
+        most_routes,
     };
     let (layout, mut formats) = (RecordLayout::new(layer), Formats::default());
     let path = |&method| {
-        Path::new(method, layer, &choices, |projection, matrix| formats.find_or_add(projection, matrix, &settings))
+        Path::new(method, &key.problem, &choices, |projection, matrix| {
+            formats.find_or_add(projection, matrix, &settings)
+        })
     };
     let paths = methods.iter().map(path).collect::<Result<Vec<_>>>()?;
     let mut inputs = Vec::new();
@@ -113,6 +120,7 @@ pub fn generate(key: &Key, schedule: &Schedule) -> Result<Generated> {
             "route_bytes": size_of::<Route>(),
         },
         "quantized": Quantized::offsets(),
+        "coarse": {"from": rest::COARSE_FROM, "small_code": rest::SMALL_CODE},
         "hidden": layer.hidden,
         "weight_on_input": layer.weight_on_input,
         "activation": printer.finish(vec![activated]),

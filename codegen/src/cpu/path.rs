@@ -11,7 +11,7 @@ use super::isa::Isa;
 use super::print::splat;
 use crate::graph::Decoder;
 use crate::schedule::Choices;
-use crate::{Problem, Result};
+use crate::{Problem, Result, rest};
 
 /// A later one is preferred, where an expert has enough routes for it.
 #[derive(Clone, Copy, PartialEq)]
@@ -103,6 +103,15 @@ struct Matrix {
     factor: Option<RowValues>,
     bias: Option<RowValues>,
     order_offset: Option<usize>,
+    rest: Option<Rest>,
+}
+
+/// The context of `rest.ll.tera`.
+#[derive(Serialize)]
+struct Rest {
+    /// The vector path's, which can multiply one block.
+    function: String,
+    block_bytes: usize,
 }
 
 #[derive(Serialize)]
@@ -119,7 +128,11 @@ impl Matrix {
         layout: &MatrixLayout,
         (symbol, input): (String, Input),
         routes: usize,
+        precision: Precision,
     ) -> Self {
+        let has_rest =
+            projection != Projection::Down && method != Method::Gemm && rest::is_kept(&layout.spec.format, precision);
+        let rest = has_rest.then(|| Rest { function: symbol.clone(), block_bytes: layout.block.stride() });
         let (function, input, routes) = match method {
             Method::Vector => (symbol, input, routes),
             Method::Tiles => (symbol + ".tiles", input, routes),
@@ -142,11 +155,13 @@ impl Matrix {
             order_offset: layout.order_offset,
             function,
             input,
+            rest,
         }
     }
 
     fn input_bytes(&self) -> usize {
-        self.granules * self.input.granule_bytes
+        // The rest has a line for each granule, and then one for its marks.
+        self.granules * self.input.granule_bytes + self.rest.as_ref().map_or(0, |_| (self.granules + 1) * LINE_BYTES)
     }
 }
 
@@ -154,13 +169,14 @@ impl Path {
     /// `find` gives a matrix's function and input on the vector path.
     pub fn new(
         method: Method,
-        layer: &LayerSpec,
+        Problem { layer, precision }: &Problem,
         choices: &Choices,
         mut find: impl FnMut(Projection, &MatrixLayout) -> (String, Input),
     ) -> Result<Self> {
         let (layout, most_routes) = (RecordLayout::new(layer), method.most_routes(choices)?);
-        let matrix =
-            |(projection, layout)| Matrix::new(method, projection, layout, find(projection, layout), most_routes);
+        let matrix = |(projection, layout)| {
+            Matrix::new(method, projection, layout, find(projection, layout), most_routes, *precision)
+        };
         let mut inner: Vec<_> = layout.matrices().map(matrix).collect();
         let down = inner.pop().expect("a layer has a down matrix");
         let plan = PathPlan {

@@ -1,7 +1,7 @@
 //! Small layers that between them use everything a layer can have, and the check against the reference.
 
 use ftgen_formats::{Activation, Factor, Field, Float, Format, Integer, LayerSpec, MatrixSpec, Role};
-use ftgen_runtime::reference::{self, Accuracy};
+use ftgen_runtime::reference::{self, Accuracy, Sample};
 use ftgen_runtime::store::Records;
 use ftgen_runtime::{HostStep, Precision};
 
@@ -67,11 +67,23 @@ pub fn records(layer: &LayerSpec) -> Records {
     ftgen::measure::synthetic_records(layer, 1, layer.experts).unwrap()
 }
 
+/// Gives two tokens in three a coarse granule, so that kernels meet inputs with and without a rest side by side.
+pub fn with_some_rests(mut sample: Sample, hidden: usize) -> Sample {
+    for (token, x) in sample.x.chunks_mut(hidden).enumerate().filter(|(token, _)| token % 3 != 1) {
+        x[(token * 131 + 7) % hidden] = 30.0;
+    }
+    sample
+}
+
 /// Panics unless `y` is the step's output within the precision's bound.
 #[track_caller]
 pub fn assert_accurate(y: &[f32], records: &Records, step: &HostStep, precision: Precision, label: &str) {
     let accuracy = Accuracy::of(y, &reference::forward(records, step).unwrap(), records.spec.hidden);
-    assert!(accuracy.meets(precision), "{label}, {} at {precision}: {accuracy:?}", records.spec.format_name());
+    assert!(
+        accuracy.meets_for_each_token(precision, &records.spec),
+        "{label}, {} at {precision}: {accuracy:?}",
+        records.spec.format_name()
+    );
 }
 
 /// Panics unless the outputs have the same bits.

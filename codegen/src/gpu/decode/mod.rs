@@ -14,7 +14,7 @@ use self::matrix::{Matrix, Place};
 use self::teams::{BlockPlan, PiecedMatrix, WARP_TILES, WantedBlock};
 use super::print;
 use crate::schedule::Choices;
-use crate::{Generated, Key, Knob, Result, Schedule, render};
+use crate::{Generated, Key, Knob, Result, Schedule, render, rest};
 
 /// Warps that fill a large card once. One token's kernels are fastest when all their blocks run at the same time.
 const CARD_WARPS: usize = 1600;
@@ -140,16 +140,22 @@ pub fn generate(key: &Key, schedule: &Schedule) -> Result<Generated> {
     let (matrices, groupings) = (matrices(layer, &record), groupings(layer, planes));
     let (passes, down) = matrices.split_at(matrices.len() - 1);
 
-    let cut = |prefix, matrices, words| {
+    let has_rest =
+        layer.gate.iter().chain([&layer.up]).any(|matrix| rest::is_kept(&matrix.format, key.problem.precision));
+    let rests = usize::from(has_rest);
+    let cut = |prefix, matrices, words, planes| {
         choices.within(words, 1..=32).map(|words| PiecedMatrix::all(prefix, matrices, words, planes))
     };
-    let (single_up, _) = cut("Single", passes, "single_up_words")?;
-    let (single_down, single_hidden_bytes) = cut("Single", down, "single_down_words")?;
-    let (batch_up, input_bytes) = cut("Batch", passes, "piece_words")?;
-    let (batch_down, hidden_bytes) = cut("Batch", down, "piece_words")?;
+    let (single_up, _) = cut("Single", passes, "single_up_words", planes)?;
+    let (single_down, single_hidden_bytes) = cut("Single", down, "single_down_words", planes)?;
+    let (batch_up, plane_bytes) = cut("Batch", passes, "piece_words", planes + rests)?;
+    let (batch_down, hidden_bytes) = cut("Batch", down, "piece_words", planes)?;
+    // A word of the marks, in room that keeps the next input aligned.
+    let input_bytes = plane_bytes + 16 * rests;
 
     // What a block may have, less room for an epilogue's rows.
-    let shared_bytes = (if target.row().data_centre.is_some() { 160 } else { 64 } - 5) << 10;
+    let epilogue_bytes = (5 << 10) + rests * 16 * channels(layer) * size_of::<f32>();
+    let shared_bytes = (if target.row().data_centre.is_some() { 160 } else { 64 } << 10) - epilogue_bytes;
     let wanted = |cuts, warps, stages| {
         let (warps, stages) = (choices.within(warps, 1..=16)?, choices.within(stages, 1..=8)?);
         Result::<_>::Ok(WantedBlock {
@@ -174,8 +180,10 @@ pub fn generate(key: &Key, schedule: &Schedule) -> Result<Generated> {
         early,
         ..wanted(&single_down, "single_down_warps", "single_down_stages")?
     };
+    let single_up_wanted =
+        WantedBlock { tokens: 1 + rests, ..wanted(&single_up, "single_up_warps", "single_up_stages")? };
     let mut teams = vec![
-        wanted(&single_up, "single_up_warps", "single_up_stages")?.within(shared_bytes, "SingleUp".into()),
+        single_up_wanted.within(shared_bytes, "SingleUp".into()),
         single_down_wanted.within(shared_bytes, "SingleDown".into()),
     ];
     let (up_tasks, down_tasks) =
@@ -210,6 +218,8 @@ pub fn generate(key: &Key, schedule: &Schedule) -> Result<Generated> {
         ("LINE_BYTES", LINE_BYTES),
         ("BLOCK", BLOCK),
         ("PLANES", planes),
+        ("SMALL_CODE", rest::SMALL_CODE),
+        ("COARSE_FROM", rest::COARSE_FROM),
         ("CHANNELS", channels(layer)),
         ("INPUT_BYTES", input_bytes),
         ("GROUP_WORDS", GROUP_WORDS),
@@ -219,6 +229,7 @@ pub fn generate(key: &Key, schedule: &Schedule) -> Result<Generated> {
     ];
     let flags = [
         ("GATED", layer.gate.is_some()),
+        ("HAS_REST", has_rest),
         ("WEIGHT_ON_INPUT", layer.weight_on_input),
         ("INPUT_PER_ROUTE", plan.input_per_route),
     ];

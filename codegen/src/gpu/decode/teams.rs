@@ -95,7 +95,8 @@ impl WantedBlock<'_> {
         let room = shared_bytes - cuts.iter().map(|cut| cut.grid_bytes).sum::<usize>();
         let result_bytes = tokens * planes * WARP * size_of::<[f32; 2]>();
         let bytes = |stages: usize| {
-            let own = |cut: &PiecedMatrix| if copies == 0 { cut.pieces * planes * cut.column_bytes } else { 0 };
+            let own =
+                |cut: &PiecedMatrix| if copies == 0 { tokens * cut.pieces * planes * cut.column_bytes } else { 0 };
             let stage = |cut: &PiecedMatrix| WARP_TILES * cut.slot_bytes + copies * planes * cut.column_bytes;
             cuts.iter().map(|cut| result_bytes + own(cut) + stages * stage(cut)).fold(0, usize::max)
         };
