@@ -100,6 +100,9 @@ impl Plan {
         let down = self.matrices.range((Holds::Down, None)..(Holds::GateAndUp, None)).next_back();
         let (_, tensors) = down.ok_or_else(|| self.missing(Projection::Down, 0))?;
         let (_, weights) = tensors.iter().max_by_key(|(_, tensor)| tensor.shape.len()).expect("a matrix has a tensor");
+        if weights.shape.len() < 2 {
+            return Err(self.missing(Projection::Down, 0)); // these are only its scales
+        }
         if freedom.count || outline.experts.is_none() {
             let last = self.matrices.keys().filter_map(|(_, expert)| *expert).max();
             let stored = last.map_or(weights.shape.first().copied(), |last| last.checked_add(1));

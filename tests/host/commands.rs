@@ -193,7 +193,11 @@ fn a_busy_machine_is_noticed_and_nothing_is_stored_from_it() {
     let (user, done) = (User::new(), std::sync::atomic::AtomicBool::new(false));
     let tune = std::thread::scope(|scope| {
         for _ in 0..std::thread::available_parallelism().unwrap().get() {
-            scope.spawn(|| while !done.load(std::sync::atomic::Ordering::Relaxed) {});
+            scope.spawn(|| {
+                while !done.load(std::sync::atomic::Ordering::Relaxed) {
+                    std::hint::spin_loop()
+                }
+            });
         }
         let output = user.command(&format!("{} --budget 8 --json", TUNE.replace(" --even-if-busy", ""))).output();
         done.store(true, std::sync::atomic::Ordering::Relaxed);

@@ -17,7 +17,14 @@ DECLINED = {
 }
 # One for each activation, and for biases, merged matrices and weighted inputs.
 SERVED = {"qwen3moe", "gpt-oss", "deepseek4", "bailingmoe3", "grok", "smallthinker", "qwen35moe", "llama4"}
-REFUSED = {"muse-spark": "norm after each expert", "inkling2": "multiple of 32"}
+REFUSED = {
+    "muse-spark": "norm after each expert",
+    "inkling2": "multiple of 32",
+    # The test program gives these experts' tensors that their graphs never read.
+    "metis16": "missing",
+    "ernie4_5": "does not know",
+    "paddleocr": "does not know",
+}
 COMMANDS = ["run 9 3", "run 1 5"]
 
 
@@ -41,7 +48,9 @@ def distance(left, right):
 
 def assert_it_opens(model, name):
     """The table of families knows each architecture, with its keys and tensors."""
-    inspected = subprocess.run([FTGEN, "inspect", "--json", model], capture_output=True, text=True)
+    # The test program writes Kimi's caps into every file.
+    ignored = [] if name.startswith("kimi-k3") else ["--ignore", "activation.situ_beta,activation.situ_linear_beta"]
+    inspected = subprocess.run([FTGEN, "inspect", "--json", model, *ignored], capture_output=True, text=True)
     if name in REFUSED:
         assert REFUSED[name] in inspected.stderr, name
     else:

@@ -131,7 +131,7 @@ print(ftgen.Experts(sys.argv[1], bundle=sys.argv[2] or None).forward(0, x, [[0, 
 
 @pytest.fixture(scope="module")
 def release(tmp_path_factory):
-    """The wheel and the archive. It also leaves the wheel's files in target/wheel, for the Python package's own tests."""
+    """The wheel and the archive. The wheel's files are left in target/wheel, for the Python package's tests."""
     folder = tmp_path_factory.mktemp("dist")
     run(ROOT / "scripts/dist", "--profile", "dev", "--output", folder)
     (wheel,), (archive,) = folder.glob("ftgen-*-abi3-manylinux_2_28_*.whl"), folder.glob("ftgen-*.tar.xz")

@@ -101,7 +101,8 @@ unsafe fn array<'a, T>(first: *const T, length: usize) -> Option<&'a [T]> {
         return Some(&[]);
     }
     // SAFETY: it is not null, so it has so many.
-    (!first.is_null() && std::alloc::Layout::array::<T>(length).is_ok()).then(|| unsafe { std::slice::from_raw_parts(first, length) })
+    (!first.is_null() && std::alloc::Layout::array::<T>(length).is_ok())
+        .then(|| unsafe { std::slice::from_raw_parts(first, length) })
 }
 
 /// Checks that no tensor is missing, and loads the experts. It frees the hand-over, also when it fails.

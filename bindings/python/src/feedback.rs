@@ -43,7 +43,9 @@ pub fn throttled(show: &Py<PyAny>) -> impl Fn(&'static str, u64, u64) + Sync {
         let mut last = last.lock().expect("nothing panics under it");
         if done == 0 || done == total || last.elapsed() > interrupt::PERIOD {
             *last = Instant::now();
-            Python::attach(|py| show.call1(py, (stage, done, total)).map_or_else(|error| error.write_unraisable(py, None), drop));
+            Python::attach(|py| {
+                show.call1(py, (stage, done, total)).map_or_else(|error| error.write_unraisable(py, None), drop)
+            });
         }
     }
 }

@@ -107,7 +107,9 @@ impl Experts {
     ) -> PyResult<T> {
         let poisoned = |_| ftgen::Error::Worker("an earlier call panicked; load the experts again".into());
         if self.is_torn.load(Ordering::Relaxed) {
-            return Err(raise(ftgen::Error::Worker("another thread was using the experts at a fork; load them again".into())));
+            return Err(raise(ftgen::Error::Worker(
+                "another thread was using the experts at a fork; load them again".into(),
+            )));
         }
         interruptible(py, || call(&mut *self.inner.lock().map_err(poisoned)?))
     }

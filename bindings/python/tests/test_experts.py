@@ -84,7 +84,7 @@ def test_torch_lends_its_threads(experts, batch, tiny):
     assert borrowing.report()["threads"] == torch.get_num_threads()
     assert torch.equal(borrowing.forward(1, *batch[:3]), experts.forward(1, *batch[:3]))
     with pytest.raises(ftgen.InputError, match="OpenMP"):
-        ftgen.Experts(tiny, "cpu", openmp=True, threads=1)
+        ftgen.Experts(tiny, "cpu", openmp=True, cores=[0])
 
 
 WITHOUT_TORCH = """

@@ -162,7 +162,9 @@ impl Config {
     /// A layer whose experts' count and width are left to its tensors.
     pub fn outline(&self, layer: usize, expectation: Expectation, options: &ModelOptions) -> Result<Outline> {
         let activation = self.activation(layer, options)?;
-        let latent = self.count_in(layer, LATENT)?.filter(|&size| size > 0);
+        // A writer may give each of these keys, with 0 for those that the model does not use.
+        let sizes = LATENT.iter().map(|key| self.count_in(layer, &[key])).collect::<Result<Vec<_>>>()?;
+        let latent = sizes.into_iter().flatten().find(|&size| size > 0);
         let on_input = self.get("moe_apply_router_weight_on_input").is_some_and(json::is_set);
         Ok(Outline {
             hidden: latent.map_or_else(|| self.required_in(layer, HIDDEN), Ok)?,

@@ -7,8 +7,10 @@ import re
 import tempfile
 from collections.abc import Iterable
 from functools import partial
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 import transformers
@@ -56,7 +58,8 @@ def load_without_experts(checkpoint: Checkpoint, keywords: dict[str, Any], needs
     if checkpoint.is_gguf:
         folder, name = os.path.split(os.path.abspath(checkpoint.path))
         try:
-            return _load(folder, keywords | {"gguf_file": name})
+            with _gguf_experts_hidden():
+                return _load(folder, keywords | {"gguf_file": name})
         except (ValueError, NotImplementedError) as error:
             advice = "pass the model's folder or hub id, with this file as `gguf=`"
             raise Error(f"transformers cannot read {checkpoint.path} ({error}); {advice}") from error
@@ -71,6 +74,18 @@ def load_without_experts(checkpoint: Checkpoint, keywords: dict[str, Any], needs
         model = _load(view, keywords)
     model.name_or_path = model.config.name_or_path = checkpoint.path
     return model
+
+
+def _gguf_experts_hidden() -> AbstractContextManager[Any]:
+    """transformers decodes every tensor that its reader lists, whether or not the model has a place for it."""
+    import gguf
+
+    class Reader(gguf.GGUFReader):
+        def __init__(self, *arguments: Any) -> None:
+            super().__init__(*arguments)
+            self.tensors = [tensor for tensor in self.tensors if "_exps." not in tensor.name]
+
+    return mock.patch("gguf.GGUFReader", Reader)
 
 
 def _config(path: str, keywords: dict[str, Any]) -> Any:
