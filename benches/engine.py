@@ -33,6 +33,7 @@ def load(engine: str, arguments: argparse.Namespace) -> Any:
 
 def measure(engine: str, arguments: argparse.Namespace) -> list[str]:
     model, on_gpu = load(engine, arguments), arguments.device != "cpu"
+    label = f"transformers, {engine}" if engine in OWN else f"ftgen, {engine}"
     torch.manual_seed(0)
     # Newer releases of transformers rename the cache's keyword, and warn of the old one.
     warnings.simplefilter("ignore", FutureWarning)
@@ -58,6 +59,19 @@ def measure(engine: str, arguments: argparse.Namespace) -> list[str]:
             hooked.append(sum(spent))
         return statistics.median(whole), statistics.median(hooked)
 
+    def compiled_rate() -> float:
+        """With a static cache, `generate` compiles and replays a graph. Two lengths cancel the prompt's time."""
+
+        def generate(count: int) -> float:
+            settings = {"min_new_tokens": count, "max_new_tokens": count, "cache_implementation": "static"}
+            return timed(lambda: model.generate(tokens[:, :8], do_sample=False, **settings))
+
+        long, short = 4 * arguments.tokens, arguments.tokens
+        generate(long)
+        return (long - short) / (min(generate(long) for _ in range(3)) - min(generate(short) for _ in range(3)))
+
+    if arguments.compiled:
+        return [label, "-", f"{compiled_rate():.1f}", "-", "-"]
     spent: list[float] = []
     with torch.no_grad():
         # batched_mm copies an expert for each route, so a prompt would not fit in memory.
@@ -70,7 +84,7 @@ def measure(engine: str, arguments: argparse.Namespace) -> list[str]:
                 module.register_forward_hook(lambda *_: spent.append(now()))
         _, expert_seconds = decode()
     return [
-        f"transformers, {engine}" if engine in OWN else f"ftgen, {engine}",
+        label,
         f"{1e3 * expert_seconds:.2f}",
         f"{1 / token_seconds:.1f}",
         f"{arguments.prompt / min(prompts):.0f}" if prompts else "-",
@@ -85,6 +99,7 @@ def main() -> None:
     parser.add_argument("--device", default="cpu", help="where torch runs")
     parser.add_argument("--gguf", help="take ftgen's experts from this file")
     parser.add_argument("--slots", type=int, help="the cache of offload and hybrid")
+    parser.add_argument("--compiled", action="store_true", help="time only `generate` with a static cache")
     parser.add_argument("--prompt", type=int, default=256)
     parser.add_argument("--tokens", type=int, default=48)
     arguments = parser.parse_args()

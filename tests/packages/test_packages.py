@@ -131,12 +131,12 @@ print(ftgen.Experts(sys.argv[1], bundle=sys.argv[2] or None).forward(0, x, [[0, 
 
 @pytest.fixture(scope="module")
 def release(tmp_path_factory):
-    """The wheel and the archive. The wheel's files are left in target/wheel, for the Python package's tests."""
+    """The wheel and the archive."""
+    if not any(map(shutil.which, ["micromamba", "mamba", "conda"])):
+        pytest.skip("a release is built with conda-forge's tools, which need conda or micromamba")
     folder = tmp_path_factory.mktemp("dist")
     run(ROOT / "scripts/dist", "--profile", "dev", "--output", folder)
     (wheel,), (archive,) = folder.glob("ftgen-*-abi3-manylinux_2_28_*.whl"), folder.glob("ftgen-*.tar.xz")
-    shutil.rmtree(ROOT / "target/wheel", ignore_errors=True)
-    shutil.unpack_archive(wheel, ROOT / "target/wheel", "zip")
     return wheel, archive
 
 
@@ -172,9 +172,8 @@ def test_the_wheel_is_all_the_set_up(release, installed, expected, tmp_path):
     python = tmp_path / "venv/bin/python"
     run(python, "-m", "pip", "install", "--no-compile", f"{release[0]}[cuda12]")
     assert json.loads(newcomer(tmp_path, python, "-c", TOKEN, model, "")) == expected
-    assert (
-        json.loads(newcomer(tmp_path, python, "-c", TOKEN, model, "", **WITHOUT_LLVM)) == expected
-    )  # now it is cached
+    # Now the kernel is cached.
+    assert json.loads(newcomer(tmp_path, python, "-c", TOKEN, model, "", **WITHOUT_LLVM)) == expected
     assert "NVRTC 12" in newcomer(tmp_path, python, "-m", "ftgen", "doctor")
     assert_the_command_works([tmp_path / "venv/bin/ftgen"], tmp_path, bundle)
     (notices,) = tmp_path.glob("venv/lib/*/site-packages/ftgen-*.dist-info/licenses/THIRD-PARTY.txt")
@@ -191,11 +190,14 @@ def test_the_archive_is_all_the_set_up(release, installed, expected, tmp_path):
 
 
 def test_pip_builds_the_library_from_the_source(installed, expected, tmp_path):
+    """It leaves the package in target/wheel, for its own tests."""
     run("maturin", "build", "--locked", "--out", tmp_path, cwd=ROOT / "bindings/python")
     (wheel,) = tmp_path.glob("ftgen-*-abi3-*.whl")
-    shutil.unpack_archive(wheel, tmp_path / "site", "zip")
-    assert (tmp_path / "site/ftgen/py.typed").exists()
-    variables = {"PYTHONPATH": str(tmp_path / "site"), **WITHOUT_LLVM}
+    site = ROOT / "target/wheel"
+    shutil.rmtree(site, ignore_errors=True)
+    shutil.unpack_archive(wheel, site, "zip")
+    assert (site / "ftgen/py.typed").exists()
+    variables = {"PYTHONPATH": str(site), **WITHOUT_LLVM}
     assert json.loads(newcomer(tmp_path, sys.executable, "-c", TOKEN, *installed, **variables)) == expected
 
 

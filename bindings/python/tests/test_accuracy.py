@@ -31,7 +31,7 @@ def write_layer(path, matrices):
     return decoded
 
 
-@pytest.mark.parametrize("backend", ["cpu", pytest.param("resident", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("backend", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_large_channels_leave_each_token_within_the_bound(backend, activation, tmp_path):
     torch.manual_seed(0)

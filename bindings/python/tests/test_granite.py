@@ -60,7 +60,7 @@ def test_perplexity_with_gguf_experts(kind, tmp_path):
     assert got == pytest.approx(want, rel=0.01)
 
 
-@pytest.mark.parametrize("backend", ["cpu", pytest.param("resident", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("backend", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
 def test_every_token_of_every_layer_is_within_the_bound(backend, tmp_path):
     own, steps = own_model(), {}
     file = write_experts(own, tmp_path / "experts.gguf", gguf.GGMLQuantizationType.Q8_0)

@@ -1,0 +1,42 @@
+#!/usr/bin/env python3
+"""Records a real model's routes, for `ftgen bench --trace`. The model writes its own texts, so that none is needed."""
+
+import argparse
+
+import torch
+import transformers
+from safetensors.torch import save_file
+
+REQUESTS = (
+    "Write a long story about a lighthouse keeper.",
+    "Write a Python module that parses and evaluates arithmetic, with comments and tests.",
+    "Explain at length how vaccines train the immune system.",
+)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("output", help="a safetensors file")
+    parser.add_argument("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct")
+    parser.add_argument("--tokens", type=int, default=512, help="for each of three texts")
+    arguments = parser.parse_args()
+    tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.model, padding_side="left")
+    model = transformers.AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32)
+    calls: list[torch.Tensor] = []
+    layers = [module for name, module in model.named_modules() if name.endswith(".experts")]
+    for layer in layers:
+        layer.register_forward_pre_hook(lambda _, inputs: calls.append(inputs[1]))
+
+    torch.manual_seed(0)
+    chats = [[{"role": "user", "content": request}] for request in REQUESTS]
+    prompts = tokenizer.apply_chat_template(
+        chats, add_generation_prompt=True, padding=True, return_tensors="pt", return_dict=True
+    )
+    count = arguments.tokens + 1  # the first comes from the prompt
+    model.generate(**prompts, min_new_tokens=count, max_new_tokens=count, do_sample=True, temperature=0.8)
+    ids = torch.stack(calls[len(layers) :]).reshape(arguments.tokens, len(layers), len(REQUESTS), -1)
+    save_file({"ids": ids.permute(2, 0, 1, 3).flatten(0, 1).short().contiguous()}, arguments.output)
+
+
+if __name__ == "__main__":
+    main()
