@@ -66,7 +66,8 @@ def measure(engine: str, arguments: argparse.Namespace) -> list[str]:
             settings = {"min_new_tokens": count, "max_new_tokens": count, "cache_implementation": "static"}
             return timed(lambda: model.generate(tokens[:, :8], do_sample=False, **settings))
 
-        long, short = 4 * arguments.tokens, arguments.tokens
+        short: int = arguments.tokens
+        long = 4 * short
         generate(long)
         return (long - short) / (min(generate(long) for _ in range(3)) - min(generate(short) for _ in range(3)))
 

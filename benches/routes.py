@@ -2,6 +2,7 @@
 """Records a real model's routes, for `ftgen bench --trace`. The model writes its own texts, so that none is needed."""
 
 import argparse
+from typing import Any
 
 import torch
 import transformers
@@ -29,7 +30,7 @@ def main() -> None:
 
     torch.manual_seed(0)
     chats = [[{"role": "user", "content": request}] for request in REQUESTS]
-    prompts = tokenizer.apply_chat_template(
+    prompts: Any = tokenizer.apply_chat_template(
         chats, add_generation_prompt=True, padding=True, return_tensors="pt", return_dict=True
     )
     count = arguments.tokens + 1  # the first comes from the prompt

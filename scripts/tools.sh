@@ -5,7 +5,7 @@ tools=${FTGEN_TOOLS:-$PWD/.tools}
 site=$tools/site
 export PATH="$tools/venv/bin:$tools/cuda/nvidia/cu13/bin:$PATH"
 export FTGEN_PYTHON=$tools/venv/bin/python FTGEN_LLAMA_CPP=$tools/llama.cpp
-export FTGEN_GGML=$FTGEN_LLAMA_CPP/source-without-openmp/lib
+export FTGEN_GGML=$FTGEN_LLAMA_CPP/source-without-openmp/lib FTGEN_ENGINES=$tools/engines
 export FTGEN_NVRTC=$tools/cuda/nvidia/cu13/lib/libnvrtc.so.13 FTGEN_HIP_INCLUDE=$site/triton/backends/amd/include
 conda=$(type -P micromamba mamba conda | head -n 1) || true
 [ -z "$conda" ] || export FTGEN_HIPRTC=$tools/hip/lib/libhiprtc.so.6
@@ -31,6 +31,13 @@ install_python_packages() {
   pip install --quiet --no-compile -r tests/requirements.txt
   ln -sfn "$(python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')" "$site"
   cp tests/requirements.txt "$tools"
+}
+
+install_python_engines() {
+  cmp -s tests/engines/requirements.txt "$FTGEN_ENGINES/requirements.txt" && return
+  rm -rf "$FTGEN_ENGINES"
+  pip install --quiet --no-compile --no-deps --target "$FTGEN_ENGINES" -r tests/engines/requirements.txt
+  cp tests/engines/requirements.txt "$FTGEN_ENGINES"
 }
 
 # Apart from PyTorch's own NVRTC, which is another version.
@@ -87,6 +94,7 @@ install_tools() {
   mkdir -p "$tools"
   install_system_packages
   install_python_packages
+  install_python_engines
   install_gpu_compilers
   install_llama_cpp_packages
   install_llama_cpp_from_source

@@ -98,3 +98,21 @@ def assert_like_stock(ours, stock, bound=2.5e-2):
 def assert_served(outcome, steps=1):
     assert outcome.report["steps"] >= steps and not outcome.report["declined"], outcome.errors
     assert "warning" not in outcome.errors
+
+
+@pytest.fixture(scope="session")
+def granite(tmp_path_factory):
+    """A released model, converted and quantized by llama.cpp's own tools."""
+    model, folder = BUILDS / "granite-q4_k_m.gguf", tmp_path_factory.mktemp("granite")
+    if not model.exists():
+        from huggingface_hub import snapshot_download
+
+        converter = prefix_of("source") / "converter/convert_hf_to_gguf.py"
+        source, wide = snapshot_download("ibm-granite/granite-3.1-1b-a400m-instruct"), folder / "bf16.gguf"
+        subprocess.run([sys.executable, converter, source, "--outtype", "bf16", "--outfile", wide], check=True)
+        subprocess.run(
+            [prefix_of("source") / "lib/llama-quantize", wide, model.with_suffix(".part"), "Q4_K_M"], check=True
+        )
+        model.with_suffix(".part").rename(model)
+        wide.unlink()
+    return model

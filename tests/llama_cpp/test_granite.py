@@ -1,18 +1,16 @@
-"""A released model, converted and quantized by llama.cpp's own tools, and served by its own server."""
+"""A released model under llama.cpp's own server."""
 
 import json
 import re
 import signal
 import socket
 import subprocess
-import sys
 import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from conftest import BUILDS, ENVIRONMENT, FTGEN, prefix_of
-from huggingface_hub import snapshot_download
+from conftest import ENVIRONMENT, FTGEN, prefix_of
 
 # Loopback needs no proxy, whatever the environment says.
 LOOPBACK = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -21,21 +19,6 @@ LOOPBACK = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 @pytest.fixture(scope="module")
 def tools():
     return prefix_of("9222") / "bin"
-
-
-@pytest.fixture(scope="module")
-def granite(tmp_path_factory):
-    model, folder = BUILDS / "granite-q4_k_m.gguf", tmp_path_factory.mktemp("granite")
-    if not model.exists():
-        converter = prefix_of("source") / "converter/convert_hf_to_gguf.py"
-        source, wide = snapshot_download("ibm-granite/granite-3.1-1b-a400m-instruct"), folder / "bf16.gguf"
-        subprocess.run([sys.executable, converter, source, "--outtype", "bf16", "--outfile", wide], check=True)
-        subprocess.run(
-            [prefix_of("source") / "lib/llama-quantize", wide, model.with_suffix(".part"), "Q4_K_M"], check=True
-        )
-        model.with_suffix(".part").rename(model)
-        wide.unlink()
-    return model
 
 
 @pytest.mark.skipif("not config.getoption('slow')", reason="takes minutes; give --slow")

@@ -62,7 +62,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
         let cause = match &report {
             None => {
                 "it never loaded the plug-in, which needs a llama.cpp that is built with shared libraries, or a model in \
-                 `transformers serve`"
+                 FreeToken, vLLM or `transformers serve`"
             }
             Some(report) if report.declined.is_empty() && report.notes.is_empty() => {
                 "it ran no expert layer from host memory; with a GPU, give llama.cpp --cpu-moe"

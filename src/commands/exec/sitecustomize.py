@@ -12,7 +12,10 @@ import sys
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 
-ADAPTERS = {"transformers.cli.serving.model_manager": "ftgen._serve"}
+ADAPTERS = {
+    "freetoken.engine.engine": "ftgen._engines.freetoken",
+    "transformers.cli.serving.model_manager": "ftgen._engines.transformers_serve",
+}
 
 
 class EngineWatcher:

@@ -230,9 +230,13 @@ class Handover:
         """
         self._native.declare(number, json.dumps(layer, default=_described))
 
+    def wants(self, name: str) -> bool:
+        """Whether `push` would keep a tensor of this name, so that the engine need not load it too."""
+        return self._native.wants(name)
+
     def push(self, name: str, tensor: Any) -> None:
         """Copies a numpy array, a torch tensor on any device, or `Blocks`, if it is of the routed experts."""
-        if self._native.wants(name):
+        if self.wants(name):
             _tensors.push(self._native, name, tensor)
 
     def finish(self) -> Experts:

@@ -55,7 +55,7 @@ def is_needed(x: Any, weights: Any) -> bool:
     return torch.compiler.is_compiling() or has_gradient
 
 
-def call(experts: Any, layer: int, x: torch.Tensor, ids: Any, weights: Any, threads: int | None) -> torch.Tensor:
+def call(experts: Any, layer: int, x: Any, ids: Any, weights: Any, threads: int | None) -> torch.Tensor:
     operator = torch.ops.ftgen.waiting_experts if x.is_cuda and not experts._is_capturable else torch.ops.ftgen.experts
     y: torch.Tensor = operator.default(
         x, torch.as_tensor(ids), torch.as_tensor(weights), experts._handle, layer, threads

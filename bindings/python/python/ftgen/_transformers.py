@@ -6,8 +6,8 @@ import os
 import re
 import tempfile
 from collections.abc import Iterable
-from functools import partial
 from contextlib import AbstractContextManager
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -190,7 +190,9 @@ def _refuse_saving(*_: Any, **__: Any) -> None:
 
 def _load_adapter(model: Any, peft_model_id: Any = None, *arguments: Any, **keywords: Any) -> Any:
     if peft_model_id is not None:
-        where = {name: keywords[name] for name in ("revision", "token", "cache_dir") if name in keywords}
+        where: dict[str, Any] = {
+            name: keywords[name] for name in ("revision", "token", "cache_dir") if name in keywords
+        }
         Checkpoint(os.fspath(peft_model_id), where).refuse_adapter_of_experts()
     if any(map(is_expert_s, keywords.get("adapter_state_dict") or {})):
         raise adapter_refusal()

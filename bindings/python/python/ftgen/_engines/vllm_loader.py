@@ -1,0 +1,158 @@
+"""A vLLM model loader that builds the expert layers without weights, and hands their tensors over to ftgen."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from vllm.config import get_layers_from_vllm_config
+from vllm.distributed import get_world_group
+from vllm.model_executor.custom_op import PluggableLayer
+from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
+from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
+from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+from vllm.model_executor.model_loader import DefaultModelLoader, register_model_loader
+from vllm.model_executor.models.gpt_oss import GptOssRoutedExperts
+from vllm.model_executor.models.utils import extract_layer_index
+
+import ftgen
+from ftgen._engines import launch
+
+# Activations and captured graphs. vLLM measures them only after the weights are loaded.
+HEADROOM_BYTES = 2 << 30
+
+# The methods of the model that is being built, if ftgen serves it. A draft model keeps its own experts.
+_building: ContextVar[list[Method] | None] = ContextVar("building", default=None)
+
+
+class Method(FusedMoEMethodBase):  # type: ignore[misc]
+    experts: ftgen.Experts
+
+    def create_weights(self, layer: Any, **_: Any) -> None:
+        self.number: int = extract_layer_index(layer.layer_name)
+        self.shape = (self.moe.hidden_dim, self.moe.num_experts, self.moe.experts_per_token)
+        self.owned = _owned(layer)
+
+    def get_fused_moe_quant_config(self, layer: Any) -> None:
+        return None
+
+    def apply(self, layer: Any, x: Any, topk_weights: Any, topk_ids: Any, **_: Any) -> Any:
+        return self.experts.forward(self.number, x, topk_ids, topk_weights)
+
+
+def _owned(layer: Any) -> range:
+    """vLLM sums the ranks' outputs, so whole experts can stand in for a tensor-parallel rank's slices too."""
+    moe = layer.moe_config
+    if layer.expert_map_manager.expert_map is None:
+        return range(moe.num_experts * moe.tp_rank // moe.tp_size, moe.num_experts * (moe.tp_rank + 1) // moe.tp_size)
+    numbers = (layer.expert_map_manager.expert_map >= 0).nonzero().flatten().tolist()
+    return range(numbers[0], numbers[-1] + 1)
+
+
+class Weightless(RoutedExperts):  # type: ignore[misc]
+    def _get_quant_method(self, prefix: str, quant_config: Any, moe_config: Any) -> Any:
+        methods = _building.get()
+        if methods is None:
+            return super()._get_quant_method(prefix, quant_config, moe_config)
+        methods.append(Method(moe_config))
+        return methods[-1]
+
+    def load_weights(self, weights: Iterable[tuple[str, Any]]) -> Any:
+        """What still comes here is another rank's, or a scale of activations."""
+        if not isinstance(self.quant_method, Method):
+            return super().load_weights(weights)
+        for _ in weights:
+            pass
+        return []
+
+
+class WeightlessGptOss(Weightless, GptOssRoutedExperts):  # type: ignore[misc]
+    pass
+
+
+class Loader(DefaultModelLoader):  # type: ignore[misc]
+    _handover: ftgen.Handover | None = None
+
+    def create_model(self, vllm_config: Any, model_config: Any, prefix: str = "") -> Any:
+        self._methods: list[Method] = []
+        is_served = model_config is vllm_config.model_config and _can_serve(vllm_config)
+        token = _building.set(self._methods if is_served else None)
+        try:
+            model = super().create_model(vllm_config=vllm_config, model_config=model_config, prefix=prefix)
+        finally:
+            _building.reset(token)
+        if self._methods:
+            self._handover = ftgen.Handover(model_config.hf_config.to_dict(), **_options(vllm_config, self._methods))
+        elif is_served:
+            launch.decline(model_config.model, "vLLM", "its expert layers are of a class of their own")
+        return model
+
+    def get_all_weights(self, model_config: Any, model: Any) -> Iterator[tuple[str, Any]]:
+        for name, tensor in super().get_all_weights(model_config, model):
+            if self._handover and self._handover.wants(name):
+                self._handover.push(name, tensor)
+            else:
+                yield name, tensor
+
+    def load_weights(self, model: Any, model_config: Any) -> None:
+        super().load_weights(model, model_config)
+        handover, self._handover = self._handover, None
+        if handover is None:
+            return
+        # ftgen sizes its cache by the free memory, of which torch may hold on to some.
+        torch.cuda.empty_cache()
+        experts = handover.finish()
+        for method in self._methods:
+            layer = experts.layers[method.number]
+            if method.shape != (layer.hidden, layer.experts, layer.top_k):
+                raise ftgen.Error(f"vLLM's layer {layer.number} is not the checkpoint's; run it without `ftgen exec`")
+            method.experts = experts
+        launch.announce(model_config.model, experts)
+
+
+def _can_serve(config: Any) -> bool:
+    parallel = config.parallel_config
+    obstacles = {
+        "vLLM's LoRA adapters need its own experts": config.lora_config is not None,
+        "--enable-eplb moves experts among ranks": parallel.enable_eplb,
+        "ftgen needs each rank's experts in one range": parallel.expert_placement_strategy != "linear",
+    }
+    try:
+        launch.refuse_any(obstacles)
+        ftgen.Handover(config.model_config.hf_config.to_dict(), **launch.options())
+    except ftgen.Error as error:
+        launch.decline(config.model_config.model, "vLLM", error)
+        return False
+    return True
+
+
+def _options(config: Any, methods: list[Method]) -> dict[str, Any]:
+    own: dict[str, Any] = {"layers": [method.number for method in methods], "experts": methods[0].owned}
+    world = get_world_group()
+    if world.world_size > 1:
+        ranks_here = config.parallel_config.local_world_size
+        own["rank"] = (world.local_rank % ranks_here, ranks_here)
+    if config.device_config.device_type == "cpu":
+        return own | {"backend": "cpu", "openmp": True} | launch.options()
+    budget = {"reserve_bytes": _bytes_to_leave(config)}
+    largest_graph = config.compilation_config.max_cudagraph_capture_size or 0
+    return own | {"device": torch.cuda.current_device()} | launch.options_over(budget, largest_graph)
+
+
+def _bytes_to_leave(config: Any) -> int:
+    """vLLM gives its KV cache what is left. Unless told a size, that is room for one sequence of the full length."""
+    cache = config.cache_config
+    attentions = get_layers_from_vllm_config(config, AttentionLayerBase).values()
+    needs = filter(None, (attention.get_kv_cache_spec(config) for attention in attentions))
+    kv_bytes = cache.kv_cache_memory_bytes or sum(need.max_memory_usage_bytes(config) for need in needs)
+    not_granted = (1 - cache.gpu_memory_utilization) * torch.cuda.mem_get_info()[1]
+    return int(not_granted + kv_bytes + HEADROOM_BYTES)
+
+
+def register() -> None:
+    PluggableLayer.register_oot(name="RoutedExperts")(Weightless)
+    PluggableLayer.register_oot(name="GptOssRoutedExperts")(WeightlessGptOss)
+    for load_format in ("auto", "hf", "safetensors"):
+        register_model_loader(load_format)(Loader)
