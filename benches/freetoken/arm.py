@@ -22,7 +22,7 @@ def feed_fixed_tokens(engine: Any, logits: list[torch.Tensor]) -> None:
     tokens = torch.randint(3, VOCABULARY, (1 << 14, 8), generator=torch.Generator().manual_seed(0)).to(engine.device)
     rows = iter(tokens)
 
-    def sample(batch_logits: torch.Tensor, _: object) -> torch.Tensor:
+    def sample(batch_logits: torch.Tensor, _: object) -> Any:
         if len(logits) < STEPS:
             logits.append(batch_logits[0].clone())
         return next(rows)[: len(batch_logits)]

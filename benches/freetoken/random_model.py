@@ -69,7 +69,7 @@ def layer_tensors(kind: str, size: Geometry) -> dict[str, torch.Tensor]:
 
 
 def dense(rows: int, columns: int) -> torch.Tensor:
-    return (torch.randn(rows, columns) * columns**-0.5).bfloat16()
+    return torch.randn(rows, columns).mul(columns**-0.5).bfloat16()
 
 
 def write(folder: Path, kind: str, size: Geometry) -> None:

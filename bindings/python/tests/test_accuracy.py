@@ -44,8 +44,8 @@ def test_large_channels_leave_each_token_within_the_bound(backend, activation, t
     want = (rows[ids, torch.arange(TOKENS)[:, None]] * weights[..., None]).sum(1)
 
     inputs = [array.to("cpu" if backend == "cpu" else "cuda") for array in (x, ids, weights)]
-    with ftgen.Experts(tmp_path / "layer.gguf", backend=backend, activation=activation) as experts:
-        for batch in (1, 20, TOKENS):
-            steps = zip(*(array.split(batch) for array in inputs), strict=True)
-            got = torch.cat([experts.forward(0, *step) for step in steps]).cpu()
-            assert ((got - want).norm(dim=1) / want.norm(dim=1)).max() < 2.5e-2
+    experts = ftgen.Experts(tmp_path / "layer.gguf", backend=backend, activation=activation)
+    for batch in (1, 20, TOKENS):
+        steps = zip(*(array.split(batch) for array in inputs), strict=True)
+        got = torch.cat([experts.forward(0, *step) for step in steps]).cpu()
+        assert ((got - want).norm(dim=1) / want.norm(dim=1)).max() < 2.5e-2

@@ -78,10 +78,10 @@ def test_every_token_of_every_layer_is_within_the_bound(backend, tmp_path):
 
     device, errors = "cpu" if backend == "cpu" else "cuda", []
     for reproducible in (False, True):  # the second keeps to the kernels of decode
-        with ftgen.Experts(file, backend=backend, reproducible=reproducible) as experts:
-            for number, recorded in steps.items():
-                *inputs, want = (torch.cat(parts).to(device) for parts in zip(*recorded, strict=True))
-                errors.append((experts.forward(number, *inputs) - want).norm(dim=1) / want.norm(dim=1))
+        experts = ftgen.Experts(file, backend=backend, reproducible=reproducible)
+        for number, recorded in steps.items():
+            *inputs, want = (torch.cat(parts).to(device) for parts in zip(*recorded, strict=True))
+            errors.append((experts.forward(number, *inputs) - want).norm(dim=1) / want.norm(dim=1))
     file.unlink()
     errors = torch.cat(errors)
     print(f"{len(errors) // 2} tokens of layers: median {errors.median():.4f}, worst {errors.max():.4f}")

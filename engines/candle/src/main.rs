@@ -18,7 +18,8 @@ fn main() -> Result<()> {
     let [_, path, prompt, count] = &std::env::args().collect::<Vec<_>>()[..] else {
         bail!("give a GGUF file of Granite, a text, and the number of tokens to add");
     };
-    let options = ftgen::Options { backend: ftgen::Backend::Cpu, ..Default::default() };
+    let mut options = ftgen::Options::default();
+    options.backend = ftgen::Backend::Cpu;
     let experts = ftgen::load(&ftgen::Model::open(path)?, &options)?;
     let file = File::open(path)?;
     let content = Content::read(&mut BufReader::new(&file))?;
