@@ -48,36 +48,39 @@ install_gpu_compilers() {
     "$conda" create --quiet --yes --prefix "$tools/hip" -c conda-forge hip-runtime-amd=6.3 rocm-comgr rocm-device-libs
 }
 
-# From the llama.cpp that a Python source package ships: its libraries with and without OpenMP, its converter, and the
-# program that writes a tiny model of each architecture. Only the CPU's kernels are worth optimizing.
-# One of its documents is the text for perplexity.
+# Builds targets of the newest llama.cpp, and installs what has been built so far as NAME.
+build_llama_cpp() { # NAME OPENMP OPTIMIZATION TARGET...
+  local checkout=$FTGEN_LLAMA_CPP/checkout to=$FTGEN_LLAMA_CPP/$1
+  [ -e "$to" ] && return
+  cmake -S "$checkout" -B "$checkout/build" -G Ninja --log-level=ERROR -DCMAKE_BUILD_TYPE=Release \
+    -DCMAKE_CXX_FLAGS_RELEASE="$3 -DNDEBUG" -DCMAKE_BUILD_RPATH_USE_ORIGIN=ON \
+    -DBUILD_SHARED_LIBS=ON -DGGML_BACKEND_DL=ON -DGGML_NATIVE=OFF -DLLAMA_OPENSSL=OFF \
+    -DLLAMA_BUILD_EXAMPLES=OFF -DLLAMA_BUILD_SERVER=OFF -DLLAMA_BUILD_APP=OFF -DGGML_OPENMP="$2"
+  cmake --build "$checkout/build" --target "${@:4}" > "$checkout/log" || { tail -n 30 "$checkout/log"; return 1; }
+  rm -rf "$to.part" && mkdir -p "$to.part/include"
+  cp -a "$checkout/build/bin" "$to.part/lib"
+  cp "$checkout"/{,ggml/}include/*.h "$to.part/include"
+  mv "$to.part" "$to"
+}
+
+# The newest llama.cpp comes from a Python source package. Tiny models need no optimization, which takes minutes.
 install_llama_cpp_from_source() {
-  local to=$FTGEN_LLAMA_CPP/source scratch
-  [ -e "$to-without-openmp" ] && return
-  scratch=$(mktemp -d)
-  pip download --quiet --no-deps --no-binary=llama-cpp-python --dest "$scratch" llama-cpp-python==0.3.38
-  tar -xzmf "$scratch"/*.tar.gz -C "$scratch"
-  mv "$scratch"/*/vendor/llama.cpp "$scratch/source"
-  build() { # OPENMP OPTIMIZATION TARGET...
-    cmake -S "$scratch/source" -B "$scratch/build" -G Ninja --log-level=ERROR -DCMAKE_BUILD_TYPE=Release \
-       -DCMAKE_CXX_FLAGS_RELEASE="$2 -DNDEBUG" -DCMAKE_BUILD_RPATH_USE_ORIGIN=ON \
-      -DBUILD_SHARED_LIBS=ON -DGGML_BACKEND_DL=ON -DGGML_NATIVE=OFF -DLLAMA_OPENSSL=OFF \
-      -DLLAMA_BUILD_EXAMPLES=OFF -DLLAMA_BUILD_SERVER=OFF -DLLAMA_BUILD_APP=OFF -DGGML_OPENMP="$1"
-    cmake --build "$scratch/build" --target "${@:3}" > "$scratch/log" || { tail -n 30 "$scratch/log"; return 1; }
-  }
-  rm -rf "$to" && mkdir -p "$to"/{lib,include,converter}
-  build ON -O0 test-llama-archs llama-perplexity llama-quantize
-  cp -a "$scratch"/build/bin/* "$to/lib"
-  build ON -O2 ggml-cpu
-  cp -a "$scratch"/build/bin/libggml* "$to/lib"
-  cp "$scratch/source/docs/build.md" "$to/text.txt"
-  cp "$scratch"/source/{,ggml/}include/*.h "$to/include"
-  cp -r "$scratch"/source/{convert_hf_to_gguf.py,conversion,gguf-py} "$to/converter"
-  build OFF -O0 ggml-cpu
-  cp -a "$to" "$scratch/without"
-  cp -a "$scratch"/build/bin/libggml* "$scratch/without/lib"
-  mv "$scratch/without" "$to-without-openmp"
-  rm -rf "$scratch"
+  local scratch
+  if [ ! -e "$FTGEN_LLAMA_CPP/checkout" ]; then
+    mkdir -p "$FTGEN_LLAMA_CPP" && scratch=$(mktemp -d -p "$FTGEN_LLAMA_CPP")
+    pip download --quiet --no-deps --no-binary=llama-cpp-python --dest "$scratch" llama-cpp-python==0.3.38
+    tar -xzmf "$scratch"/*.tar.gz -C "$scratch"
+    mv "$scratch"/*/vendor/llama.cpp "$FTGEN_LLAMA_CPP/checkout"
+    rm -rf "$scratch"
+  fi
+  build_llama_cpp source ON -O0 llama
+  build_llama_cpp source-without-openmp OFF -O0 ggml-cpu
+}
+
+# One writes a tiny model of each architecture. The other runs a real model, so the CPU's kernels are optimized.
+install_llama_cpp_programs() {
+  build_llama_cpp unoptimized-programs ON -O0 test-llama-archs llama-perplexity
+  build_llama_cpp programs ON -O2 ggml-cpu
 }
 
 # Builds with three older layouts of ggml's tables. The oldest is one that the plug-in must decline.

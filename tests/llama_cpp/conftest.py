@@ -39,6 +39,15 @@ def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests that take minutes")
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "slow: takes minutes, or needs programs that take minutes to build")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("slow") and not item.config.getoption("slow"):
+        pytest.skip("takes minutes; run `scripts/test slow`")
+
+
 def prefix_of(build):
     if not (BUILDS / build).exists():
         pytest.skip(f"llama.cpp {build} is not installed")
@@ -108,12 +117,11 @@ def granite(tmp_path_factory):
     if not model.exists():
         from huggingface_hub import snapshot_download
 
-        converter = prefix_of("source") / "converter/convert_hf_to_gguf.py"
+        converter = prefix_of("checkout") / "convert_hf_to_gguf.py"
+        quantizer = prefix_of("9222") / "bin/llama-quantize"
         source, wide = snapshot_download("ibm-granite/granite-3.1-1b-a400m-instruct"), folder / "bf16.gguf"
         subprocess.run([sys.executable, converter, source, "--outtype", "bf16", "--outfile", wide], check=True)
-        subprocess.run(
-            [prefix_of("source") / "lib/llama-quantize", wide, model.with_suffix(".part"), "Q4_K_M"], check=True
-        )
+        subprocess.run([quantizer, wide, model.with_suffix(".part"), "Q4_K_M"], check=True)
         model.with_suffix(".part").rename(model)
         wide.unlink()
     return model

@@ -4,6 +4,7 @@ import subprocess
 
 import gguf
 import numpy as np
+import pytest
 from conftest import FTGEN, error_of, prefix_of
 
 # Those with a layer that ggml keeps.
@@ -57,8 +58,9 @@ def assert_it_opens(model, name):
         assert inspected.returncode == 0, inspected.stderr
 
 
+@pytest.mark.slow
 def test_every_architecture_matches_stock_or_says_why_not(llama, tmp_path):
-    writer = prefix_of("source") / "lib/test-llama-archs"
+    writer = prefix_of("programs") / "lib/test-llama-archs"
     subprocess.run([writer, "--seed", "1", "--out", tmp_path], check=True, capture_output=True)
     proven, declined = set(), set()
     for number, model in enumerate(sorted(tmp_path.glob("*-moe.gguf"))):

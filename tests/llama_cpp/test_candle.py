@@ -8,6 +8,7 @@ import pytest
 MANIFEST = Path(__file__).parents[2] / "engines/candle/Cargo.toml"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("text", "tokens", "continuation"), [("The capital of France is", 2, " Paris"), ("a, b, c, d,", 4, " e, f,")]
 )

@@ -21,11 +21,11 @@ def tools():
     return prefix_of("9222") / "bin"
 
 
-@pytest.mark.skipif("not config.getoption('slow')", reason="takes minutes; give --slow")
+@pytest.mark.slow
 def test_perplexity_is_within_half_a_percent_of_stocks(granite, tmp_path):
     # Routes that tip one way or the other move the figure by about 1% over 500 tokens, so it takes many more.
-    source = prefix_of("source")
-    command = [source / "lib/llama-perplexity", "-m", granite, "-f", source / "text.txt", "-c", "512", "-t", "2"]
+    program, text = prefix_of("programs") / "lib/llama-perplexity", prefix_of("checkout") / "docs/build.md"
+    command = [program, "-m", granite, "-f", text, "-c", "512", "-t", "2"]
 
     def perplexity(*wrapper):
         output = subprocess.run([*wrapper, *command], env=ENVIRONMENT, capture_output=True, text=True, check=True)
