@@ -37,7 +37,9 @@ def test_flags_go_over_the_environments_options():
 @pytest.mark.parametrize("handled", [True, False])
 def test_signals_reach_the_command(number, handled):
     script = f"trap 'exit 3' {int(number)}; " * handled + "echo ready; while :; do sleep 0.05; done"
-    process = subprocess.Popen([FTGEN, "exec", "--", "sh", "-c", script], env=ENVIRONMENT, stdout=subprocess.PIPE)
+    # A background job inherits SIGINT as ignored, and one under nohup SIGHUP.
+    command = ["env", "--default-signal", FTGEN, "exec", "--", "sh", "-c", script]
+    process = subprocess.Popen(command, env=ENVIRONMENT, stdout=subprocess.PIPE)
     process.stdout.readline()
     process.send_signal(number)
     assert process.wait(10) == (3 if handled else -number)
