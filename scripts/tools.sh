@@ -7,6 +7,8 @@ export PATH="$tools/venv/bin:$tools/cuda/nvidia/cu13/bin:$PATH"
 export FTGEN_PYTHON=$tools/venv/bin/python FTGEN_LLAMA_CPP=$tools/llama.cpp
 export FTGEN_GGML=$FTGEN_LLAMA_CPP/source-without-openmp/lib FTGEN_ENGINES=$tools/engines
 export FTGEN_NVRTC=$tools/cuda/nvidia/cu13/lib/libnvrtc.so.13 FTGEN_HIP_INCLUDE=$site/triton/backends/amd/include
+# The packages are installed without bytecode, which takes torch half a minute to compile at each start.
+unset PYTHONDONTWRITEBYTECODE
 conda=$(type -P micromamba mamba conda | head -n 1) || true
 [ -z "$conda" ] || export FTGEN_HIPRTC=$tools/hip/lib/libhiprtc.so.6
 

@@ -68,7 +68,7 @@ def inputs():
 
 @pytest.mark.parametrize(
     ("family", "settings", "ranks"),
-    [("qwen3_moe", {}, 1), ("gpt_oss", {}, 2), ("qwen3_moe", {"enable_expert_parallel": True}, 2)],
+    [("gpt_oss", {}, 1), ("qwen3_moe", {}, 2), ("gpt_oss", {"enable_expert_parallel": True}, 2)],
 )
 def test_vllm_holds_no_expert_and_its_blocks_are_right(run, models, family, settings, ranks):
     (folder, reference), x = models[family], inputs()[0]

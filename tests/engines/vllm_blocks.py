@@ -9,16 +9,18 @@ import json
 import sys
 
 import torch
-from vllm.config import set_current_vllm_config
-from vllm.distributed import init_distributed_environment, initialize_model_parallel
-from vllm.engine.arg_utils import EngineArgs
-from vllm.forward_context import set_forward_context
-from vllm.model_executor.model_loader import get_model
-from vllm.platforms import current_platform
-from vllm.plugins import load_general_plugins
 
 
 def work(rank, ranks, folder, given, output, settings):
+    # The parent needs none of these, and they take long to import.
+    from vllm.config import set_current_vllm_config
+    from vllm.distributed import init_distributed_environment, initialize_model_parallel
+    from vllm.engine.arg_utils import EngineArgs
+    from vllm.forward_context import set_forward_context
+    from vllm.model_executor.model_loader import get_model
+    from vllm.platforms import current_platform
+    from vllm.plugins import load_general_plugins
+
     type(current_platform).check_and_update_config = lambda *_: None
     load_general_plugins()
     arguments = EngineArgs(folder, skip_tokenizer_init=True, enforce_eager=True, max_model_len=64, **settings)

@@ -36,6 +36,7 @@ def own_model():
     return transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
 
 
+@pytest.mark.slow
 def test_chat_and_perplexity():
     model = ftgen.hf.load(MODEL, backend="cpu", dtype=torch.float32)
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
@@ -48,7 +49,8 @@ def test_chat_and_perplexity():
     assert got == pytest.approx(want, rel=0.01)
 
 
-@pytest.mark.parametrize("kind", ["Q8_0", pytest.param("Q4_K", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["Q8_0", "Q4_K"])
 def test_perplexity_with_gguf_experts(kind, tmp_path):
     own = own_model()
     file = write_experts(own, tmp_path / "experts.gguf", gguf.GGMLQuantizationType[kind])

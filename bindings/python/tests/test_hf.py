@@ -1,5 +1,6 @@
 """`ftgen.hf.load` on random models, against transformers alone."""
 
+import dataclasses
 import json
 import shutil
 import sys
@@ -133,12 +134,15 @@ def test_a_gguf_file_loads_whole_or_says_what_to_pass(tmp_path):
     import models
     from gguf import GGMLQuantizationType as Kind
 
-    shape = models.Geometry("qwen3moe", 2, 256, 256, 8, 2, 4, 2, 64, 512, Kind.Q8_0, models.Q4_K_M)
+    # transformers does not read the experts' width from the file, and assumes 768.
+    shape = models.Geometry("qwen3moe", 2, 256, 768, 8, 2, 4, 2, 64, 512, Kind.Q8_0, models.Q4_K_M)
     file = models.write(tmp_path / "model.gguf", shape)
     model = ftgen.hf.load(file, backend="cpu", precision="precise", dtype=torch.float32)
     own = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, gguf_file=file.name, dtype=torch.float32)
     with torch.no_grad():
         assert relative_error(model(PROMPT).logits, own(PROMPT).logits) < 2e-2
+    narrow = models.write(tmp_path / "narrow.gguf", dataclasses.replace(shape, width=256))
+    assert ftgen.hf.load(narrow, backend="cpu").ftgen_experts.layers[0].intermediate == 256
     file.write_bytes(file.read_bytes().replace(b"qwen3moe", b"novelmoe"))
     with pytest.raises(ftgen.Error, match="gguf="):
         ftgen.hf.load(file, backend="cpu")

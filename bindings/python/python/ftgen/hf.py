@@ -53,7 +53,7 @@ def load(
     experts = Experts(gguf or checkpoint.for_ftgen(), **options)
     if gguf or checkpoint.is_gguf:
         _apply_expert_scales_once(model, gguf or path)
-    attach(model, experts)
+    attach(model, experts, from_elsewhere=bool(gguf))
     return model
 
 

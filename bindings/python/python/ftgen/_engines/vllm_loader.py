@@ -130,12 +130,13 @@ def _can_serve(config: Any) -> bool:
 
 def _options(config: Any, methods: list[Method]) -> dict[str, Any]:
     own: dict[str, Any] = {"layers": [method.number for method in methods], "experts": methods[0].owned}
+    if config.device_config.device_type == "cpu":
+        # vLLM has already given each rank's OpenMP team its own cores.
+        return own | {"backend": "cpu", "openmp": True} | launch.options()
     world = get_world_group()
     if world.world_size > 1:
         ranks_here = config.parallel_config.local_world_size
         own["rank"] = (world.local_rank % ranks_here, ranks_here)
-    if config.device_config.device_type == "cpu":
-        return own | {"backend": "cpu", "openmp": True} | launch.options()
     budget = {"reserve_bytes": _bytes_to_leave(config)}
     largest_graph = config.compilation_config.max_cudagraph_capture_size or 0
     return own | {"device": torch.cuda.current_device()} | launch.options_over(budget, largest_graph)
