@@ -3,7 +3,7 @@
 use std::io::Read;
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use ftgen_core::Size;
 use ftgen_formats::limits;
 
@@ -12,6 +12,9 @@ const ACTIVE: usize = 238;
 const ROWS: usize = 31_440;
 const MOST_BYTES: u64 = 1 << 20;
 const MOST_ROWS: usize = 1 << 20;
+/// What programs write in the place of a number. The first kind would pass for a comment, the second for a heading.
+const CELL_ERRORS: [&str; 7] = ["#N/A", "#DIV/0!", "#VALUE!", "#REF!", "#NAME?", "#NUM!", "#NULL!"];
+const NO_VALUES: [&str; 4] = ["n/a", "na", "null", "none"];
 
 /// Whole numbers, one per expert, in a row, a column or a grid. `#` starts a comment.
 pub fn read(path: &Path) -> Result<Vec<usize>> {
@@ -27,6 +30,9 @@ pub fn read(path: &Path) -> Result<Vec<usize>> {
 /// Each line's number and cells, up to the last line that has any. A line of nothing but a comment is left out.
 fn rows(text: &str) -> Result<Vec<(usize, Vec<String>)>> {
     let text = text.replace("\r\n", "\n");
+    if let Some(error) = CELL_ERRORS.iter().find(|error| text.contains(*error)) {
+        bail!("a cell has {error} in the place of a number");
+    }
     let lines =
         (1..).zip(text.split(['\n', '\r'])).filter(|(_, line)| !line.trim_start_matches([' ', '"']).starts_with('#'));
     let lines: Vec<_> = lines.map(|(number, line)| (number, line.split('#').next().unwrap_or_default())).collect();
@@ -55,12 +61,36 @@ fn count(word: &str) -> Result<usize> {
     Ok(number.with_context(|| format!("{word:?} is not a number of rows"))? as usize)
 }
 
+/// Titles and headings begin with letters.
+fn is_heading(cells: &[String]) -> bool {
+    cells.iter().all(|cell| cell.is_empty() || cell.starts_with(char::is_alphabetic))
+}
+
+/// The line above a column's first number may be its heading, or a first count that is missing or damaged.
+fn check_line_above_column(above: &[(usize, Vec<String>)]) -> Result<()> {
+    let Some((line, cells)) = above.last() else { return Ok(()) };
+    let text = cells.concat();
+    let is_count = |word: &str| word.parse::<f64>().is_ok() || NO_VALUES.contains(&word.to_lowercase().as_str());
+    ensure!(
+        !text.split_whitespace().any(is_count),
+        "line {line}: {text:?} is not a number of rows; if it is a heading, put # before it"
+    );
+    let only_blank_lines = above.iter().all(|(_, cells)| cells.is_empty());
+    ensure!(
+        !text.is_empty() || only_blank_lines,
+        "line {line} is empty; remove it, or write 0 for an expert without rows"
+    );
+    Ok(())
+}
+
 fn parse(text: &str) -> Result<Vec<usize>> {
     let mut rows = rows(text)?;
-    // Titles and headings have letters, and no number.
-    let is_heading =
-        |cells: &[String]| cells.iter().all(|cell| cell.is_empty() || cell.starts_with(char::is_alphabetic));
     let first = rows.iter().position(|(_, cells)| !is_heading(cells)).unwrap_or(rows.len());
+    let is_one_column =
+        rows[first..].iter().all(|(_, cells)| cells.iter().flat_map(|cell| cell.split_whitespace()).count() <= 1);
+    if is_one_column {
+        check_line_above_column(&rows[..first])?;
+    }
     let headings = rows
         .drain(..first)
         .map(|(_, cells)| cells.into_iter().filter(|cell| !cell.is_empty()).count())
@@ -76,8 +106,6 @@ fn parse(text: &str) -> Result<Vec<usize>> {
         .filter_map(|(_, cells)| cells.iter().rposition(|cell| !cell.is_empty()))
         .max()
         .map_or(0, |last| last + 1);
-    let is_one_column =
-        rows.iter().all(|(_, cells)| cells.iter().flat_map(|cell| cell.split_whitespace()).count() <= 1);
     let mut counts = Vec::new();
     for (index, (line, cells)) in rows.iter().enumerate() {
         let filled = cells.iter().rposition(|cell| !cell.is_empty()).map_or(0, |last| last + 1);
@@ -139,6 +167,8 @@ mod tests {
         let forms = [
             "# rows\n30, 0\n7 # hot\n",
             "30 0 7",
+            "# rows\n\n30\n0\n7",
+            "Layer 5\n\nrows\n30\n0\n7",
             "30;0;7;;\r\n;;;;\r\n",
             "30\r0\r7\r",
             "30.0\n0.0\n7.00\n\n",
@@ -162,6 +192,12 @@ mod tests {
             ("4000000000", "the limit"),
             ("3,,7", "cell 2 of line 1 is empty"),
             ("3\n\n7", "line 2 is empty"),
+            ("\"\"\n0\n7", "line 1 is empty"),
+            ("rows\n\n0\n7", "line 2 is empty"),
+            ("rows\nNaN\n0\n7", "line 2: \"NaN\""),
+            ("N/A\n0\n7", "line 1: \"N/A\""),
+            ("about 30\n0\n7", "if it is a heading"),
+            ("30\n#DIV/0!\n7", "#DIV/0!"),
             ("3,\n5,7", "cell 2 of line 1 is empty"),
             ("1.000\n7", "thousands"),
             ("2.5", "\"2.5\""),
