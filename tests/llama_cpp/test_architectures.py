@@ -69,10 +69,13 @@ def test_every_architecture_matches_stock_or_says_why_not(llama, tmp_path):
             continue
         negated = llama("source", model, COMMANDS, None)
         make_experts_matter(model, 1)
-        stock, ours = (llama("source", model, COMMANDS, ftgen, mmap=number % 2) for ftgen in (None, ()))
-        print(name, distance(ours, stock), distance(negated, stock), ours.report["steps"])
-        # The weights are floats, so the two differ only by ggml's tables and the order of their sums.
-        assert distance(ours, stock) <= distance(negated, stock) / 200, name
+        arms = None, (), ["--precision", "precise"]
+        stock, ours, precise = (llama("source", model, COMMANDS, ftgen, mmap=number % 2) for ftgen in arms)
+        print(name, distance(ours, stock), distance(precise, stock), distance(negated, stock), ours.report["steps"])
+        # The weights are floats, so `precise` differs only by ggml's tables and the order of the sums.
+        assert distance(precise, stock) <= distance(negated, stock) / 200, name
+        # By default, a processor with bf16 products rounds a prompt to that type. Negating moves the output by 2.
+        assert distance(ours, stock) <= 2.5e-2 * distance(negated, stock) / 2, name
         assert_it_opens(model, name)
         if ours.report["declined"]:
             declined.add(name)
