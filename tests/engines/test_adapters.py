@@ -68,7 +68,11 @@ def inputs():
 
 @pytest.mark.parametrize(
     ("family", "settings", "ranks"),
-    [("gpt_oss", {}, 1), ("qwen3_moe", {}, 2), ("gpt_oss", {"enable_expert_parallel": True}, 2)],
+    [
+        ("gpt_oss", {"enable_expert_parallel": True}, 2),
+        pytest.param("gpt_oss", {}, 1, marks=pytest.mark.slow),
+        pytest.param("qwen3_moe", {}, 2, marks=pytest.mark.slow),
+    ],
 )
 def test_vllm_holds_no_expert_and_its_blocks_are_right(run, models, family, settings, ranks):
     (folder, reference), x = models[family], inputs()[0]

@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from conftest import ENVIRONMENT, FTGEN, prefix_of
 
+pytestmark = pytest.mark.slow
 # Loopback needs no proxy, whatever the environment says.
 LOOPBACK = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
@@ -21,7 +22,6 @@ def tools():
     return prefix_of("9222") / "bin"
 
 
-@pytest.mark.slow
 def test_perplexity_is_within_half_a_percent_of_stocks(granite, tmp_path):
     # Routes that tip one way or the other move the figure by about 1% over 500 tokens, so it takes many more.
     program, text = prefix_of("programs") / "lib/llama-perplexity", prefix_of("checkout") / "docs/build.md"

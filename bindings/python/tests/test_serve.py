@@ -19,7 +19,7 @@ FTGEN = os.environ.get("FTGEN_BIN", Path(__file__).parents[3] / "target/debug/ft
 DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
-@pytest.mark.parametrize("flags", [[], ["--continuous-batching"]])
+@pytest.mark.parametrize("flags", [[], pytest.param(["--continuous-batching"], marks=pytest.mark.slow)])
 def test_the_server_chats_through_ftgen(tiny, tmp_path, flags):
     pytest.importorskip("fastapi")
     folder = shutil.copytree(tiny, tmp_path / "model")
