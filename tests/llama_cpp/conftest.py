@@ -35,19 +35,6 @@ SHAPES = {
 RUNS = ["run 100 4", "run 1 24", "run 3 8"]
 
 
-def pytest_addoption(parser):
-    parser.addoption("--slow", action="store_true", help="also run the tests that take minutes")
-
-
-def pytest_configure(config):
-    config.addinivalue_line("markers", "slow: takes minutes, or needs programs that take minutes to build")
-
-
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("slow") and not item.config.getoption("slow"):
-        pytest.skip("takes minutes; run `scripts/test slow`")
-
-
 def prefix_of(build):
     if not (BUILDS / build).exists():
         pytest.skip(f"llama.cpp {build} is not installed")
