@@ -168,15 +168,14 @@ def expert_device(model: Any) -> torch.device:
     return cards.pop() if cards else torch.device("cpu")
 
 
-def attach(model: Any, experts: Experts, from_elsewhere: bool) -> None:
-    """A checkpoint's own experts need no check of their width, which transformers misreads in some GGUF files."""
+def attach(model: Any, experts: Experts, check_width: bool) -> None:
     modules = [module for module in model.modules() if isinstance(module, RoutedExperts)]
     numbers = sorted({module.layer for module in modules})
     if numbers != list(experts.layers):
         raise Error(f"the experts are of another model: they are in layers {list(experts.layers)}, not {numbers}")
     for module in modules:
         layer = experts.layers[module.layer]
-        if from_elsewhere and module.down_weights not in (None, layer.experts * layer.hidden * layer.intermediate):
+        if check_width and module.down_weights not in (None, layer.experts * layer.hidden * layer.intermediate):
             raise Error(f"the experts are of another model: {layer} does not have {module.down_weights} down weights")
         module.runtime = experts
     model.ftgen_experts = experts

@@ -53,7 +53,8 @@ def load(
     experts = Experts(gguf or checkpoint.for_ftgen(), **options)
     if gguf or checkpoint.is_gguf:
         _apply_expert_scales_once(model, gguf or path)
-    attach(model, experts, from_elsewhere=bool(gguf))
+    # transformers misreads the experts' width in some GGUF files, and a file's own experts cannot be another model's.
+    attach(model, experts, check_width=bool(gguf) or not checkpoint.is_gguf)
     return model
 
 
