@@ -61,10 +61,13 @@ def test_a_fork_during_another_thread_s_step_is_an_error_and_no_hang(python):
     """)
 
 
-def test_loading_leaves_no_threads_behind(python):
-    python("""
+@pytest.mark.parametrize("options", ["threads=1", "threads=2, openmp=True"])
+def test_loading_leaves_no_threads_behind(python, options):
+    """Nor does an instance that borrows torch's. The system lists a thread for a moment after it has ended."""
+    python(f"""
+        import torch
         before = threads()
-        experts = ftgen.Experts(MODEL, "cpu", threads=1)
+        experts = ftgen.Experts(MODEL, "cpu", {options})
         deadline = time.monotonic() + 10
         while threads() != before:
             assert time.monotonic() < deadline
