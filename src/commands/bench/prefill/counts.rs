@@ -27,11 +27,19 @@ pub fn read(path: &Path) -> Result<Vec<usize>> {
     read().with_context(|| format!("cannot use the counts in {}", path.display()))
 }
 
+/// A spreadsheet's error that fills a cell, where the line's comment would begin. Later ones are that comment's text.
+fn cell_error(line: &str) -> Option<&'static str> {
+    let cell = line[line.find('#')?..].split([',', ';', '\t', '"']).next()?.trim_end();
+    CELL_ERRORS.into_iter().find(|&error| error == cell)
+}
+
 /// Each line's number and cells, up to the last line that has any. A line of nothing but a comment is left out.
 fn rows(text: &str) -> Result<Vec<(usize, Vec<String>)>> {
     let text = text.replace("\r\n", "\n");
-    if let Some(error) = CELL_ERRORS.iter().find(|error| text.contains(*error)) {
-        bail!("a cell has {error} in the place of a number");
+    for (number, line) in (1..).zip(text.split(['\n', '\r'])) {
+        if let Some(error) = cell_error(line) {
+            bail!("line {number} has {error} in the place of a number");
+        }
     }
     let lines =
         (1..).zip(text.split(['\n', '\r'])).filter(|(_, line)| !line.trim_start_matches([' ', '"']).starts_with('#'));
@@ -167,6 +175,7 @@ mod tests {
         let forms = [
             "# rows\n30, 0\n7 # hot\n",
             "30 0 7",
+            "# the second was #N/A, so it is 0\n30\n0 # was #N/A\n#N/A became 0 above\n7",
             "# rows\n\n30\n0\n7",
             "Layer 5\n\nrows\n30\n0\n7",
             "30;0;7;;\r\n;;;;\r\n",
@@ -197,7 +206,8 @@ mod tests {
             ("rows\nNaN\n0\n7", "line 2: \"NaN\""),
             ("N/A\n0\n7", "line 1: \"N/A\""),
             ("about 30\n0\n7", "if it is a heading"),
-            ("30\n#DIV/0!\n7", "#DIV/0!"),
+            ("30\n#DIV/0!\n7", "line 2 has #DIV/0!"),
+            ("30;\"#N/A\";7", "line 1 has #N/A"),
             ("3,\n5,7", "cell 2 of line 1 is empty"),
             ("1.000\n7", "thousands"),
             ("2.5", "\"2.5\""),
