@@ -1,10 +1,8 @@
 //! Fetches from layers that could not be pinned: the CPU first copies the chosen records to a small pinned buffer.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
-use rayon::prelude::*;
-
-use crate::cpu::placement::Placement;
+use crate::cpu::pool::{Placement, Pool};
 use crate::gpu::cache::{SlotCache, Source};
 use crate::gpu::driver::{Buffer, Stream};
 use crate::gpu::handshake::{Handshake, StagingRequest};
@@ -12,7 +10,7 @@ use crate::gpu::host::Host;
 use crate::gpu::step::StepKernels;
 use crate::gpu::step::abi::MOST_FETCHES;
 use crate::store::Records;
-use crate::{Error, Options, Result, Wait};
+use crate::{Options, Result, Wait};
 
 /// The buffer's size, unless one record is larger.
 const MOST_BYTES: usize = 64 << 20;
@@ -37,21 +35,14 @@ impl Staging {
                 buffer => break Arc::new(buffer?),
             }
         };
-        // The process's global pool may be busy with the very engine that waits for this step.
-        let copiers =
-            rayon::ThreadPoolBuilder::new().num_threads(Placement::from(options).resolve()?.threads()).build();
-        let copiers = copiers.map_err(|cause| Error::Unavailable(format!("cannot start a thread: {cause}")))?;
+        let mut copiers = Pool::new(&Placement::from(options))?;
         let (target, layers, host) = (buffer.clone(), host.layers.len(), host.clone());
         let stage = move |StagingRequest { layer, fetches }: StagingRequest| {
             let layer = &host.layers[layer];
             // SAFETY: ensure lists no more than the buffer holds, and the GPU reads it only after the answer.
             let staged = unsafe { std::slice::from_raw_parts_mut(target.host(), fetches.len() * layer.layout.bytes) };
-            copiers.install(|| {
-                staged.par_chunks_mut(layer.layout.bytes).zip(fetches).for_each(|(to, &[expert, _slot])| {
-                    let from = layer.record(layer.owned.start + expert as usize).par_chunks(COPY_BYTES);
-                    to.par_chunks_mut(COPY_BYTES).zip(from).for_each(|(to, from)| to.copy_from_slice(from));
-                });
-            });
+            let records = fetches.iter().map(|&[expert, _slot]| layer.record(layer.owned.start + expert as usize));
+            copy_together(&mut copiers, staged.chunks_mut(layer.layout.bytes).zip(records))
         };
         let handshake = Handshake::for_staging(kernels, records, layers, wait, options.deadline(), stage)?;
         Ok(Self { handshake, buffer, records })
@@ -67,4 +58,11 @@ impl Staging {
         unsafe { self.handshake.request_staging(stream, layer, cache.fetches.ptr(), self.records) }?;
         Ok(Source::Staged(self.buffer.ptr()))
     }
+}
+
+/// Copies each record to its place, in pieces that the threads take in turn.
+fn copy_together<'a>(pool: &mut Pool, records: impl Iterator<Item = (&'a mut [u8], &'a [u8])> + Send) -> Result<()> {
+    let pieces = Mutex::new(records.flat_map(|(to, from)| to.chunks_mut(COPY_BYTES).zip(from.chunks(COPY_BYTES))));
+    let next = || pieces.lock().expect("nothing panics under it").next();
+    pool.run(|_| std::iter::from_fn(next).for_each(|(to, from)| to.copy_from_slice(from)))
 }

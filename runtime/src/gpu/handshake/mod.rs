@@ -48,7 +48,7 @@ impl Handshake {
         layers: usize,
         wait: Wait,
         deadline: Duration,
-        copy: impl FnMut(StagingRequest<'_>) + Send + 'static,
+        copy: impl FnMut(StagingRequest<'_>) -> Result<()> + Send + 'static,
     ) -> Result<Self> {
         let capacity = Capacity { tokens: 1, routes: list_words(fetches), hidden: 0 };
         Self::new(kernels, capacity, vec![0; layers], wait, deadline, Work::Staging(Box::new(copy)))

@@ -21,7 +21,7 @@ type ComputeRows = dyn FnMut(Request<'_>) -> Result<()> + Send;
 /// What a handshake's requests ask for. It is done on the thread that saw the doorbell.
 pub enum Work {
     Rows(Box<ComputeRows>),
-    Staging(Box<dyn FnMut(StagingRequest<'_>) + Send>),
+    Staging(Box<dyn FnMut(StagingRequest<'_>) -> Result<()> + Send>),
 }
 
 impl Work {
@@ -36,8 +36,7 @@ impl Work {
             }
             Self::Staging(copy) => {
                 // SAFETY: this is the one call for this ring, in a mailbox that was made for this work.
-                copy(unsafe { mailbox.staging_request() });
-                Ok(0)
+                copy(unsafe { mailbox.staging_request() }).map(|()| 0)
             }
         }
     }
