@@ -10,13 +10,11 @@
 
 ; Primitives for AVX2 and AVX-512.
 
-%partial = type %words
-
-define internal %partial @multiply(%partial %sum, %words %weights, %words %inputs) alwaysinline {
+define internal %words @multiply(%words %sum, %words %weights, %words %inputs) alwaysinline {
   %unsigned = bitcast %words %weights to %bytes
   %signed = bitcast %words %inputs to %bytes
   %result = call %words @llvm.x86.avx512.vpdpbusd.512(%words %sum, %bytes %unsigned, %bytes %signed)
-  ret %partial %result
+  ret %words %result
 }
 
 define internal %words @lookup(<16 x i8> %table, %words %words) alwaysinline {
@@ -182,14 +180,6 @@ define internal ptr @input(ptr %inputs, i64 %i, i64 %index, i64 %step) alwaysinl
   ret ptr %aligned
 }
 
-; Whether an input's marks say that a block may have a coarse granule.
-define internal i1 @is_marked(i64 %marks, i64 %block) alwaysinline {
-  %bit = and i64 %block, 63
-  %shifted = lshr i64 %marks, %bit
-  %marked = trunc i64 %shifted to i1
-  ret i1 %marked
-}
-
 
 ; q4_k times int8 activations, with the arithmetic of docs/arithmetic.md.
 
@@ -198,22 +188,22 @@ define internal void @gate.q4_k.inputs1(%words %quad0, %words %quad1, %words %qu
   %i0 = add i64 %i, 0
   %x0 = call ptr @input(ptr %inputs, i64 %i0, i64 %column, i64 64)
   %dot0.0.0 = freeze %words zeroinitializer
-  %x0.0.0 = call %words @input_word(ptr %x0, i64 0)
-  %dot0.0.1 = call %words @multiply(%words %dot0.0.0, %words %quad0, %words %x0.0.0)
-  %x0.0.1 = call %words @input_word(ptr %x0, i64 1)
-  %dot0.0.2 = call %words @multiply(%words %dot0.0.1, %words %quad1, %words %x0.0.1)
-  %x0.0.2 = call %words @input_word(ptr %x0, i64 2)
-  %dot0.0.3 = call %words @multiply(%words %dot0.0.2, %words %quad2, %words %x0.0.2)
-  %x0.0.3 = call %words @input_word(ptr %x0, i64 3)
-  %dot0.0.4 = call %words @multiply(%words %dot0.0.3, %words %quad3, %words %x0.0.3)
-  %x0.0.4 = call %words @input_word(ptr %x0, i64 4)
-  %dot0.0.5 = call %words @multiply(%words %dot0.0.4, %words %quad4, %words %x0.0.4)
-  %x0.0.5 = call %words @input_word(ptr %x0, i64 5)
-  %dot0.0.6 = call %words @multiply(%words %dot0.0.5, %words %quad5, %words %x0.0.5)
-  %x0.0.6 = call %words @input_word(ptr %x0, i64 6)
-  %dot0.0.7 = call %words @multiply(%words %dot0.0.6, %words %quad6, %words %x0.0.6)
-  %x0.0.7 = call %words @input_word(ptr %x0, i64 7)
-  %dot0.0.8 = call %words @multiply(%words %dot0.0.7, %words %quad7, %words %x0.0.7)
+  %x0.0 = call %words @input_word(ptr %x0, i64 0)
+  %dot0.0.1 = call %words @multiply(%words %dot0.0.0, %words %quad0, %words %x0.0)
+  %x0.1 = call %words @input_word(ptr %x0, i64 1)
+  %dot0.0.2 = call %words @multiply(%words %dot0.0.1, %words %quad1, %words %x0.1)
+  %x0.2 = call %words @input_word(ptr %x0, i64 2)
+  %dot0.0.3 = call %words @multiply(%words %dot0.0.2, %words %quad2, %words %x0.2)
+  %x0.3 = call %words @input_word(ptr %x0, i64 3)
+  %dot0.0.4 = call %words @multiply(%words %dot0.0.3, %words %quad3, %words %x0.3)
+  %x0.4 = call %words @input_word(ptr %x0, i64 4)
+  %dot0.0.5 = call %words @multiply(%words %dot0.0.4, %words %quad4, %words %x0.4)
+  %x0.5 = call %words @input_word(ptr %x0, i64 5)
+  %dot0.0.6 = call %words @multiply(%words %dot0.0.5, %words %quad5, %words %x0.5)
+  %x0.6 = call %words @input_word(ptr %x0, i64 6)
+  %dot0.0.7 = call %words @multiply(%words %dot0.0.6, %words %quad6, %words %x0.6)
+  %x0.7 = call %words @input_word(ptr %x0, i64 7)
+  %dot0.0.8 = call %words @multiply(%words %dot0.0.7, %words %quad7, %words %x0.7)
   call void @gate.q4_k.scale(%words %dot0.0.8, %floats %scale0, %floats %min0, ptr %x0, i64 %i0, ptr %sums, ptr %offsets)
   ret void
 }
@@ -232,77 +222,77 @@ define internal void @gate.q4_k.inputs4(%words %quad0, %words %quad1, %words %qu
   %i3 = add i64 %i, 3
   %x3 = call ptr @input(ptr %inputs, i64 %i3, i64 %column, i64 64)
   %dot3.0.0 = freeze %words zeroinitializer
-  %x0.0.0 = call %words @input_word(ptr %x0, i64 0)
-  %dot0.0.1 = call %words @multiply(%words %dot0.0.0, %words %quad0, %words %x0.0.0)
-  %x1.0.0 = call %words @input_word(ptr %x1, i64 0)
-  %dot1.0.1 = call %words @multiply(%words %dot1.0.0, %words %quad0, %words %x1.0.0)
-  %x2.0.0 = call %words @input_word(ptr %x2, i64 0)
-  %dot2.0.1 = call %words @multiply(%words %dot2.0.0, %words %quad0, %words %x2.0.0)
-  %x3.0.0 = call %words @input_word(ptr %x3, i64 0)
-  %dot3.0.1 = call %words @multiply(%words %dot3.0.0, %words %quad0, %words %x3.0.0)
+  %x0.0 = call %words @input_word(ptr %x0, i64 0)
+  %dot0.0.1 = call %words @multiply(%words %dot0.0.0, %words %quad0, %words %x0.0)
+  %x1.0 = call %words @input_word(ptr %x1, i64 0)
+  %dot1.0.1 = call %words @multiply(%words %dot1.0.0, %words %quad0, %words %x1.0)
+  %x2.0 = call %words @input_word(ptr %x2, i64 0)
+  %dot2.0.1 = call %words @multiply(%words %dot2.0.0, %words %quad0, %words %x2.0)
+  %x3.0 = call %words @input_word(ptr %x3, i64 0)
+  %dot3.0.1 = call %words @multiply(%words %dot3.0.0, %words %quad0, %words %x3.0)
   call void asm sideeffect "", "~{memory}"()
-  %x0.0.1 = call %words @input_word(ptr %x0, i64 1)
-  %dot0.0.2 = call %words @multiply(%words %dot0.0.1, %words %quad1, %words %x0.0.1)
-  %x1.0.1 = call %words @input_word(ptr %x1, i64 1)
-  %dot1.0.2 = call %words @multiply(%words %dot1.0.1, %words %quad1, %words %x1.0.1)
-  %x2.0.1 = call %words @input_word(ptr %x2, i64 1)
-  %dot2.0.2 = call %words @multiply(%words %dot2.0.1, %words %quad1, %words %x2.0.1)
-  %x3.0.1 = call %words @input_word(ptr %x3, i64 1)
-  %dot3.0.2 = call %words @multiply(%words %dot3.0.1, %words %quad1, %words %x3.0.1)
+  %x0.1 = call %words @input_word(ptr %x0, i64 1)
+  %dot0.0.2 = call %words @multiply(%words %dot0.0.1, %words %quad1, %words %x0.1)
+  %x1.1 = call %words @input_word(ptr %x1, i64 1)
+  %dot1.0.2 = call %words @multiply(%words %dot1.0.1, %words %quad1, %words %x1.1)
+  %x2.1 = call %words @input_word(ptr %x2, i64 1)
+  %dot2.0.2 = call %words @multiply(%words %dot2.0.1, %words %quad1, %words %x2.1)
+  %x3.1 = call %words @input_word(ptr %x3, i64 1)
+  %dot3.0.2 = call %words @multiply(%words %dot3.0.1, %words %quad1, %words %x3.1)
   call void asm sideeffect "", "~{memory}"()
-  %x0.0.2 = call %words @input_word(ptr %x0, i64 2)
-  %dot0.0.3 = call %words @multiply(%words %dot0.0.2, %words %quad2, %words %x0.0.2)
-  %x1.0.2 = call %words @input_word(ptr %x1, i64 2)
-  %dot1.0.3 = call %words @multiply(%words %dot1.0.2, %words %quad2, %words %x1.0.2)
-  %x2.0.2 = call %words @input_word(ptr %x2, i64 2)
-  %dot2.0.3 = call %words @multiply(%words %dot2.0.2, %words %quad2, %words %x2.0.2)
-  %x3.0.2 = call %words @input_word(ptr %x3, i64 2)
-  %dot3.0.3 = call %words @multiply(%words %dot3.0.2, %words %quad2, %words %x3.0.2)
+  %x0.2 = call %words @input_word(ptr %x0, i64 2)
+  %dot0.0.3 = call %words @multiply(%words %dot0.0.2, %words %quad2, %words %x0.2)
+  %x1.2 = call %words @input_word(ptr %x1, i64 2)
+  %dot1.0.3 = call %words @multiply(%words %dot1.0.2, %words %quad2, %words %x1.2)
+  %x2.2 = call %words @input_word(ptr %x2, i64 2)
+  %dot2.0.3 = call %words @multiply(%words %dot2.0.2, %words %quad2, %words %x2.2)
+  %x3.2 = call %words @input_word(ptr %x3, i64 2)
+  %dot3.0.3 = call %words @multiply(%words %dot3.0.2, %words %quad2, %words %x3.2)
   call void asm sideeffect "", "~{memory}"()
-  %x0.0.3 = call %words @input_word(ptr %x0, i64 3)
-  %dot0.0.4 = call %words @multiply(%words %dot0.0.3, %words %quad3, %words %x0.0.3)
-  %x1.0.3 = call %words @input_word(ptr %x1, i64 3)
-  %dot1.0.4 = call %words @multiply(%words %dot1.0.3, %words %quad3, %words %x1.0.3)
-  %x2.0.3 = call %words @input_word(ptr %x2, i64 3)
-  %dot2.0.4 = call %words @multiply(%words %dot2.0.3, %words %quad3, %words %x2.0.3)
-  %x3.0.3 = call %words @input_word(ptr %x3, i64 3)
-  %dot3.0.4 = call %words @multiply(%words %dot3.0.3, %words %quad3, %words %x3.0.3)
+  %x0.3 = call %words @input_word(ptr %x0, i64 3)
+  %dot0.0.4 = call %words @multiply(%words %dot0.0.3, %words %quad3, %words %x0.3)
+  %x1.3 = call %words @input_word(ptr %x1, i64 3)
+  %dot1.0.4 = call %words @multiply(%words %dot1.0.3, %words %quad3, %words %x1.3)
+  %x2.3 = call %words @input_word(ptr %x2, i64 3)
+  %dot2.0.4 = call %words @multiply(%words %dot2.0.3, %words %quad3, %words %x2.3)
+  %x3.3 = call %words @input_word(ptr %x3, i64 3)
+  %dot3.0.4 = call %words @multiply(%words %dot3.0.3, %words %quad3, %words %x3.3)
   call void asm sideeffect "", "~{memory}"()
-  %x0.0.4 = call %words @input_word(ptr %x0, i64 4)
-  %dot0.0.5 = call %words @multiply(%words %dot0.0.4, %words %quad4, %words %x0.0.4)
-  %x1.0.4 = call %words @input_word(ptr %x1, i64 4)
-  %dot1.0.5 = call %words @multiply(%words %dot1.0.4, %words %quad4, %words %x1.0.4)
-  %x2.0.4 = call %words @input_word(ptr %x2, i64 4)
-  %dot2.0.5 = call %words @multiply(%words %dot2.0.4, %words %quad4, %words %x2.0.4)
-  %x3.0.4 = call %words @input_word(ptr %x3, i64 4)
-  %dot3.0.5 = call %words @multiply(%words %dot3.0.4, %words %quad4, %words %x3.0.4)
+  %x0.4 = call %words @input_word(ptr %x0, i64 4)
+  %dot0.0.5 = call %words @multiply(%words %dot0.0.4, %words %quad4, %words %x0.4)
+  %x1.4 = call %words @input_word(ptr %x1, i64 4)
+  %dot1.0.5 = call %words @multiply(%words %dot1.0.4, %words %quad4, %words %x1.4)
+  %x2.4 = call %words @input_word(ptr %x2, i64 4)
+  %dot2.0.5 = call %words @multiply(%words %dot2.0.4, %words %quad4, %words %x2.4)
+  %x3.4 = call %words @input_word(ptr %x3, i64 4)
+  %dot3.0.5 = call %words @multiply(%words %dot3.0.4, %words %quad4, %words %x3.4)
   call void asm sideeffect "", "~{memory}"()
-  %x0.0.5 = call %words @input_word(ptr %x0, i64 5)
-  %dot0.0.6 = call %words @multiply(%words %dot0.0.5, %words %quad5, %words %x0.0.5)
-  %x1.0.5 = call %words @input_word(ptr %x1, i64 5)
-  %dot1.0.6 = call %words @multiply(%words %dot1.0.5, %words %quad5, %words %x1.0.5)
-  %x2.0.5 = call %words @input_word(ptr %x2, i64 5)
-  %dot2.0.6 = call %words @multiply(%words %dot2.0.5, %words %quad5, %words %x2.0.5)
-  %x3.0.5 = call %words @input_word(ptr %x3, i64 5)
-  %dot3.0.6 = call %words @multiply(%words %dot3.0.5, %words %quad5, %words %x3.0.5)
+  %x0.5 = call %words @input_word(ptr %x0, i64 5)
+  %dot0.0.6 = call %words @multiply(%words %dot0.0.5, %words %quad5, %words %x0.5)
+  %x1.5 = call %words @input_word(ptr %x1, i64 5)
+  %dot1.0.6 = call %words @multiply(%words %dot1.0.5, %words %quad5, %words %x1.5)
+  %x2.5 = call %words @input_word(ptr %x2, i64 5)
+  %dot2.0.6 = call %words @multiply(%words %dot2.0.5, %words %quad5, %words %x2.5)
+  %x3.5 = call %words @input_word(ptr %x3, i64 5)
+  %dot3.0.6 = call %words @multiply(%words %dot3.0.5, %words %quad5, %words %x3.5)
   call void asm sideeffect "", "~{memory}"()
-  %x0.0.6 = call %words @input_word(ptr %x0, i64 6)
-  %dot0.0.7 = call %words @multiply(%words %dot0.0.6, %words %quad6, %words %x0.0.6)
-  %x1.0.6 = call %words @input_word(ptr %x1, i64 6)
-  %dot1.0.7 = call %words @multiply(%words %dot1.0.6, %words %quad6, %words %x1.0.6)
-  %x2.0.6 = call %words @input_word(ptr %x2, i64 6)
-  %dot2.0.7 = call %words @multiply(%words %dot2.0.6, %words %quad6, %words %x2.0.6)
-  %x3.0.6 = call %words @input_word(ptr %x3, i64 6)
-  %dot3.0.7 = call %words @multiply(%words %dot3.0.6, %words %quad6, %words %x3.0.6)
+  %x0.6 = call %words @input_word(ptr %x0, i64 6)
+  %dot0.0.7 = call %words @multiply(%words %dot0.0.6, %words %quad6, %words %x0.6)
+  %x1.6 = call %words @input_word(ptr %x1, i64 6)
+  %dot1.0.7 = call %words @multiply(%words %dot1.0.6, %words %quad6, %words %x1.6)
+  %x2.6 = call %words @input_word(ptr %x2, i64 6)
+  %dot2.0.7 = call %words @multiply(%words %dot2.0.6, %words %quad6, %words %x2.6)
+  %x3.6 = call %words @input_word(ptr %x3, i64 6)
+  %dot3.0.7 = call %words @multiply(%words %dot3.0.6, %words %quad6, %words %x3.6)
   call void asm sideeffect "", "~{memory}"()
-  %x0.0.7 = call %words @input_word(ptr %x0, i64 7)
-  %dot0.0.8 = call %words @multiply(%words %dot0.0.7, %words %quad7, %words %x0.0.7)
-  %x1.0.7 = call %words @input_word(ptr %x1, i64 7)
-  %dot1.0.8 = call %words @multiply(%words %dot1.0.7, %words %quad7, %words %x1.0.7)
-  %x2.0.7 = call %words @input_word(ptr %x2, i64 7)
-  %dot2.0.8 = call %words @multiply(%words %dot2.0.7, %words %quad7, %words %x2.0.7)
-  %x3.0.7 = call %words @input_word(ptr %x3, i64 7)
-  %dot3.0.8 = call %words @multiply(%words %dot3.0.7, %words %quad7, %words %x3.0.7)
+  %x0.7 = call %words @input_word(ptr %x0, i64 7)
+  %dot0.0.8 = call %words @multiply(%words %dot0.0.7, %words %quad7, %words %x0.7)
+  %x1.7 = call %words @input_word(ptr %x1, i64 7)
+  %dot1.0.8 = call %words @multiply(%words %dot1.0.7, %words %quad7, %words %x1.7)
+  %x2.7 = call %words @input_word(ptr %x2, i64 7)
+  %dot2.0.8 = call %words @multiply(%words %dot2.0.7, %words %quad7, %words %x2.7)
+  %x3.7 = call %words @input_word(ptr %x3, i64 7)
+  %dot3.0.8 = call %words @multiply(%words %dot3.0.7, %words %quad7, %words %x3.7)
   call void asm sideeffect "", "~{memory}"()
   call void @gate.q4_k.scale(%words %dot0.0.8, %floats %scale0, %floats %min0, ptr %x0, i64 %i0, ptr %sums, ptr %offsets)
   call void @gate.q4_k.scale(%words %dot1.0.8, %floats %scale0, %floats %min0, ptr %x1, i64 %i1, ptr %sums, ptr %offsets)
@@ -311,20 +301,63 @@ define internal void @gate.q4_k.inputs4(%words %quad0, %words %quad1, %words %qu
   ret void
 }
 
-; Adds a granule's dot products with the input at `x` to the `i`-th sums.
-define internal void @gate.q4_k.scale(%words %whole0, %floats %scale0, %floats %min0, ptr %x, i64 %i, ptr %sums, ptr %offsets) alwaysinline {
-  %dot0 = sitofp %words %whole0 to %floats
-  %t1 = fmul %floats %dot0, %scale0
+; Scales a group's dot products with the input at `x`.
+define internal %floats @gate.q4_k.group0(%floats %before, %words %sums, %floats %scale0, %floats %min0, ptr %x) alwaysinline {
+  %dot = sitofp %words %sums to %floats
+  %t = fmul %floats %dot, %scale0
+  ret %floats %t
+}
+
+define internal void @gate.q4_k.add_sum(%floats %term, ptr %x, i64 %i, ptr %sums) alwaysinline {
+  %t = bitcast %floats %term to %floats
   %xs = call %floats @broadcast.float(ptr %x, i64 32)
   %sum.at = getelementptr [64 x i8], ptr %sums, i64 %i
   %sum = load %floats, ptr %sum.at, align 1
-  %sum.new = call %floats @fma(%floats %t1, %floats %xs, %floats %sum)
+  %sum.new = call %floats @fma(%floats %t, %floats %xs, %floats %sum)
   store %floats %sum.new, ptr %sum.at
+  ret void
+}
+
+define internal void @gate.q4_k.add_offset(%floats %scale0, %floats %min0, ptr %x, i64 %i, ptr %offsets) alwaysinline {
   %offset0.at = getelementptr [64 x i8], ptr %offsets, i64 %i
   %offset0 = load %floats, ptr %offset0.at, align 1
   %x.scaled0 = call %floats @broadcast.float(ptr %x, i64 52)
   %offset1 = call %floats @fma(%floats %min0, %floats %x.scaled0, %floats %offset0)
   store %floats %offset1, ptr %offset0.at
+  ret void
+}
+
+; Adds a granule's dot products with the input at `x` to the `i`-th sums.
+define internal void @gate.q4_k.scale(%words %whole0, %floats %scale0, %floats %min0, ptr %x, i64 %i, ptr %sums, ptr %offsets) alwaysinline {
+  %t1 = call %floats @gate.q4_k.group0(%floats zeroinitializer, %words %whole0, %floats %scale0, %floats %min0, ptr %x)
+  call void @gate.q4_k.add_sum(%floats %t1, ptr %x, i64 %i, ptr %sums)
+  call void @gate.q4_k.add_offset(%floats %scale0, %floats %min0, ptr %x, i64 %i, ptr %offsets)
+  ret void
+}
+
+; Keeps a decoded granule in memory, for the paths that decode a block before they multiply it.
+define internal void @gate.q4_k.stash(%words %quad0, %words %quad1, %words %quad2, %words %quad3, %words %quad4, %words %quad5, %words %quad6, %words %quad7, %floats %scale0, %floats %min0, i64 %granule, ptr %stash) alwaysinline {
+  %own = getelementptr [640 x i8], ptr %stash, i64 %granule
+  %place0 = getelementptr [64 x i8], ptr %own, i64 0
+  store %words %quad0, ptr %place0
+  %place1 = getelementptr [64 x i8], ptr %own, i64 1
+  store %words %quad1, ptr %place1
+  %place2 = getelementptr [64 x i8], ptr %own, i64 2
+  store %words %quad2, ptr %place2
+  %place3 = getelementptr [64 x i8], ptr %own, i64 3
+  store %words %quad3, ptr %place3
+  %place4 = getelementptr [64 x i8], ptr %own, i64 4
+  store %words %quad4, ptr %place4
+  %place5 = getelementptr [64 x i8], ptr %own, i64 5
+  store %words %quad5, ptr %place5
+  %place6 = getelementptr [64 x i8], ptr %own, i64 6
+  store %words %quad6, ptr %place6
+  %place7 = getelementptr [64 x i8], ptr %own, i64 7
+  store %words %quad7, ptr %place7
+  %place8 = getelementptr [64 x i8], ptr %own, i64 8
+  store %floats %scale0, ptr %place8
+  %place9 = getelementptr [64 x i8], ptr %own, i64 9
+  store %floats %min0, ptr %place9
   ret void
 }
 
@@ -806,7 +839,7 @@ rest.i.done:
   ret void
 }
 
-define internal void @gate.q4_k.many(ptr %tile, i64 %granules, ptr %ahead, i64 %stream_bytes, ptr noalias %inputs, i64 %count, ptr noalias %totals) alwaysinline #0 {
+define internal void @gate.q4_k.many(ptr %tile, i64 %granules, ptr %ahead, i64 %stream_bytes, ptr noalias %inputs, i64 %count, ptr noalias %totals, i8 %wanted) noinline #0 {
   %sums = alloca [64 x %floats]
   %offsets = alloca [64 x %floats]
   %indices = alloca [64 x %words]
@@ -869,6 +902,10 @@ j.done:
   %cursor5 = getelementptr i8, ptr %cursor4, i64 %stream_bytes
   %cursor6 = getelementptr i8, ptr %cursor5, i64 %stream_bytes
   %cursor7 = getelementptr i8, ptr %cursor6, i64 %stream_bytes
+  %g0.bits = lshr i8 %wanted, 0
+  %g0.wanted = trunc i8 %g0.bits to i1
+  br i1 %g0.wanted, label %g0.chosen, label %g0.passed
+g0.chosen:
   call void asm sideeffect "", "~{memory}"()
   %g0.ahead0 = getelementptr i8, ptr %cursor0, i64 0
   call void @llvm.prefetch(ptr %g0.ahead0, i32 0, i32 1, i32 1)
@@ -900,9 +937,15 @@ j.done:
   %g0.18 = and %words %g0.17, splat (i32 63)
   %g0.19 = sitofp %words %g0.18 to %floats
   call void @gate.q4_k.many.granule(%words %g0.2, %words %g0.3, %words %g0.5, %words %g0.6, %words %g0.8, %words %g0.9, %words %g0.11, %words %g0.12, %floats %g0.15, %floats %g0.19, i64 0, i64 %first, ptr %inputs, i64 %count, ptr %sums, ptr %offsets)
+  br label %g0.passed
+g0.passed:
   %g1.absent = icmp eq i64 %length, 1
   br i1 %g1.absent, label %granules.done, label %g1
 g1:
+  %g1.bits = lshr i8 %wanted, 1
+  %g1.wanted = trunc i8 %g1.bits to i1
+  br i1 %g1.wanted, label %g1.chosen, label %g1.passed
+g1.chosen:
   call void asm sideeffect "", "~{memory}"()
   %g1.ahead0 = getelementptr i8, ptr %cursor5, i64 0
   call void @llvm.prefetch(ptr %g1.ahead0, i32 0, i32 1, i32 1)
@@ -935,9 +978,15 @@ g1:
   %g1.19 = and %words %g1.18, splat (i32 63)
   %g1.20 = sitofp %words %g1.19 to %floats
   call void @gate.q4_k.many.granule(%words %g1.2, %words %g1.3, %words %g1.5, %words %g1.6, %words %g1.8, %words %g1.9, %words %g1.11, %words %g1.12, %floats %g1.16, %floats %g1.20, i64 1, i64 %first, ptr %inputs, i64 %count, ptr %sums, ptr %offsets)
+  br label %g1.passed
+g1.passed:
   %g2.absent = icmp eq i64 %length, 2
   br i1 %g2.absent, label %granules.done, label %g2
 g2:
+  %g2.bits = lshr i8 %wanted, 2
+  %g2.wanted = trunc i8 %g2.bits to i1
+  br i1 %g2.wanted, label %g2.chosen, label %g2.passed
+g2.chosen:
   call void asm sideeffect "", "~{memory}"()
   %g2.ahead0 = getelementptr i8, ptr %cursor2, i64 64
   call void @llvm.prefetch(ptr %g2.ahead0, i32 0, i32 1, i32 1)
@@ -971,9 +1020,15 @@ g2:
   %g2.20 = and %words %g2.19, splat (i32 63)
   %g2.21 = sitofp %words %g2.20 to %floats
   call void @gate.q4_k.many.granule(%words %g2.2, %words %g2.3, %words %g2.5, %words %g2.6, %words %g2.8, %words %g2.9, %words %g2.11, %words %g2.12, %floats %g2.16, %floats %g2.21, i64 2, i64 %first, ptr %inputs, i64 %count, ptr %sums, ptr %offsets)
+  br label %g2.passed
+g2.passed:
   %g3.absent = icmp eq i64 %length, 3
   br i1 %g3.absent, label %granules.done, label %g3
 g3:
+  %g3.bits = lshr i8 %wanted, 3
+  %g3.wanted = trunc i8 %g3.bits to i1
+  br i1 %g3.wanted, label %g3.chosen, label %g3.passed
+g3.chosen:
   call void asm sideeffect "", "~{memory}"()
   %g3.ahead0 = getelementptr i8, ptr %cursor7, i64 64
   call void @llvm.prefetch(ptr %g3.ahead0, i32 0, i32 1, i32 1)
@@ -1006,9 +1061,15 @@ g3:
   %g3.19 = and %words %g3.18, splat (i32 63)
   %g3.20 = sitofp %words %g3.19 to %floats
   call void @gate.q4_k.many.granule(%words %g3.2, %words %g3.3, %words %g3.5, %words %g3.6, %words %g3.8, %words %g3.9, %words %g3.11, %words %g3.12, %floats %g3.16, %floats %g3.20, i64 3, i64 %first, ptr %inputs, i64 %count, ptr %sums, ptr %offsets)
+  br label %g3.passed
+g3.passed:
   %g4.absent = icmp eq i64 %length, 4
   br i1 %g4.absent, label %granules.done, label %g4
 g4:
+  %g4.bits = lshr i8 %wanted, 4
+  %g4.wanted = trunc i8 %g4.bits to i1
+  br i1 %g4.wanted, label %g4.chosen, label %g4.passed
+g4.chosen:
   call void asm sideeffect "", "~{memory}"()
   %g4.ahead0 = getelementptr i8, ptr %cursor4, i64 128
   call void @llvm.prefetch(ptr %g4.ahead0, i32 0, i32 1, i32 1)
@@ -1041,9 +1102,15 @@ g4:
   %g4.19 = and %words %g4.18, splat (i32 63)
   %g4.20 = sitofp %words %g4.19 to %floats
   call void @gate.q4_k.many.granule(%words %g4.2, %words %g4.3, %words %g4.5, %words %g4.6, %words %g4.8, %words %g4.9, %words %g4.11, %words %g4.12, %floats %g4.16, %floats %g4.20, i64 4, i64 %first, ptr %inputs, i64 %count, ptr %sums, ptr %offsets)
+  br label %g4.passed
+g4.passed:
   %g5.absent = icmp eq i64 %length, 5
   br i1 %g5.absent, label %granules.done, label %g5
 g5:
+  %g5.bits = lshr i8 %wanted, 5
+  %g5.wanted = trunc i8 %g5.bits to i1
+  br i1 %g5.wanted, label %g5.chosen, label %g5.passed
+g5.chosen:
   call void asm sideeffect "", "~{memory}"()
   %g5.ahead0 = getelementptr i8, ptr %cursor1, i64 192
   call void @llvm.prefetch(ptr %g5.ahead0, i32 0, i32 1, i32 1)
@@ -1077,9 +1144,15 @@ g5:
   %g5.20 = and %words %g5.19, splat (i32 63)
   %g5.21 = sitofp %words %g5.20 to %floats
   call void @gate.q4_k.many.granule(%words %g5.2, %words %g5.3, %words %g5.5, %words %g5.6, %words %g5.8, %words %g5.9, %words %g5.11, %words %g5.12, %floats %g5.17, %floats %g5.21, i64 5, i64 %first, ptr %inputs, i64 %count, ptr %sums, ptr %offsets)
+  br label %g5.passed
+g5.passed:
   %g6.absent = icmp eq i64 %length, 6
   br i1 %g6.absent, label %granules.done, label %g6
 g6:
+  %g6.bits = lshr i8 %wanted, 6
+  %g6.wanted = trunc i8 %g6.bits to i1
+  br i1 %g6.wanted, label %g6.chosen, label %g6.passed
+g6.chosen:
   call void asm sideeffect "", "~{memory}"()
   %g6.ahead0 = getelementptr i8, ptr %cursor6, i64 192
   call void @llvm.prefetch(ptr %g6.ahead0, i32 0, i32 1, i32 1)
@@ -1112,9 +1185,15 @@ g6:
   %g6.19 = and %words %g6.18, splat (i32 63)
   %g6.20 = sitofp %words %g6.19 to %floats
   call void @gate.q4_k.many.granule(%words %g6.2, %words %g6.3, %words %g6.5, %words %g6.6, %words %g6.8, %words %g6.9, %words %g6.11, %words %g6.12, %floats %g6.16, %floats %g6.20, i64 6, i64 %first, ptr %inputs, i64 %count, ptr %sums, ptr %offsets)
+  br label %g6.passed
+g6.passed:
   %g7.absent = icmp eq i64 %length, 7
   br i1 %g7.absent, label %granules.done, label %g7
 g7:
+  %g7.bits = lshr i8 %wanted, 7
+  %g7.wanted = trunc i8 %g7.bits to i1
+  br i1 %g7.wanted, label %g7.chosen, label %g7.passed
+g7.chosen:
   call void asm sideeffect "", "~{memory}"()
   %g7.ahead0 = getelementptr i8, ptr %cursor3, i64 256
   call void @llvm.prefetch(ptr %g7.ahead0, i32 0, i32 1, i32 1)
@@ -1146,6 +1225,8 @@ g7:
   %g7.18 = lshr %words %g7.17, splat (i32 26)
   %g7.19 = sitofp %words %g7.18 to %floats
   call void @gate.q4_k.many.granule(%words %g7.2, %words %g7.3, %words %g7.5, %words %g7.6, %words %g7.8, %words %g7.9, %words %g7.11, %words %g7.12, %floats %g7.16, %floats %g7.19, i64 7, i64 %first, ptr %inputs, i64 %count, ptr %sums, ptr %offsets)
+  br label %g7.passed
+g7.passed:
   br label %granules.done
 granules.done:
   %block.1 = call %words @line4(ptr %block, i64 192, i64 %row)
@@ -1190,7 +1271,835 @@ one:
   call void @gate.q4_k.one(ptr %tile, i64 %granules, ptr %ahead, i64 %stream_bytes, ptr %inputs, i64 1, ptr %totals)
   ret void
 many:
-  call void @gate.q4_k.many(ptr %tile, i64 %granules, ptr %ahead, i64 %stream_bytes, ptr %inputs, i64 %count, ptr %totals)
+  call void @gate.q4_k.many(ptr %tile, i64 %granules, ptr %ahead, i64 %stream_bytes, ptr %inputs, i64 %count, ptr %totals, i8 -1)
+  ret void
+}
+
+; q4_k for many inputs, with the vector path's bits. A block of two tiles is decoded once, into L1. A strip of
+; two vectors of its rows then meets 4 inputs at a time, so that each load feeds several dot products.
+
+; Adds a granule of a strip times 1 inputs to their sums.
+define internal void @gate.q4_k.strip1(ptr %granule, ptr %x0, ptr %sums) alwaysinline {
+  %granule0 = getelementptr [5248 x i8], ptr %granule, i64 0
+  %granule1 = getelementptr [5248 x i8], ptr %granule, i64 1
+  %dot0.0.0.0 = freeze %words zeroinitializer
+  %dot1.0.0.0 = freeze %words zeroinitializer
+  %quad0.0.at = getelementptr [64 x i8], ptr %granule0, i64 0
+  %quad0.0 = load %words, ptr %quad0.0.at, align 1
+  %quad1.0.at = getelementptr [64 x i8], ptr %granule1, i64 0
+  %quad1.0 = load %words, ptr %quad1.0.at, align 1
+  %x0.0 = call %words @input_word(ptr %x0, i64 0)
+  %dot0.0.0.1 = call %words @multiply(%words %dot0.0.0.0, %words %quad0.0, %words %x0.0)
+  %dot1.0.0.1 = call %words @multiply(%words %dot1.0.0.0, %words %quad1.0, %words %x0.0)
+  call void asm sideeffect "", "~{memory}"()
+  %quad0.1.at = getelementptr [64 x i8], ptr %granule0, i64 1
+  %quad0.1 = load %words, ptr %quad0.1.at, align 1
+  %quad1.1.at = getelementptr [64 x i8], ptr %granule1, i64 1
+  %quad1.1 = load %words, ptr %quad1.1.at, align 1
+  %x0.1 = call %words @input_word(ptr %x0, i64 1)
+  %dot0.0.0.2 = call %words @multiply(%words %dot0.0.0.1, %words %quad0.1, %words %x0.1)
+  %dot1.0.0.2 = call %words @multiply(%words %dot1.0.0.1, %words %quad1.1, %words %x0.1)
+  call void asm sideeffect "", "~{memory}"()
+  %quad0.2.at = getelementptr [64 x i8], ptr %granule0, i64 2
+  %quad0.2 = load %words, ptr %quad0.2.at, align 1
+  %quad1.2.at = getelementptr [64 x i8], ptr %granule1, i64 2
+  %quad1.2 = load %words, ptr %quad1.2.at, align 1
+  %x0.2 = call %words @input_word(ptr %x0, i64 2)
+  %dot0.0.0.3 = call %words @multiply(%words %dot0.0.0.2, %words %quad0.2, %words %x0.2)
+  %dot1.0.0.3 = call %words @multiply(%words %dot1.0.0.2, %words %quad1.2, %words %x0.2)
+  call void asm sideeffect "", "~{memory}"()
+  %quad0.3.at = getelementptr [64 x i8], ptr %granule0, i64 3
+  %quad0.3 = load %words, ptr %quad0.3.at, align 1
+  %quad1.3.at = getelementptr [64 x i8], ptr %granule1, i64 3
+  %quad1.3 = load %words, ptr %quad1.3.at, align 1
+  %x0.3 = call %words @input_word(ptr %x0, i64 3)
+  %dot0.0.0.4 = call %words @multiply(%words %dot0.0.0.3, %words %quad0.3, %words %x0.3)
+  %dot1.0.0.4 = call %words @multiply(%words %dot1.0.0.3, %words %quad1.3, %words %x0.3)
+  call void asm sideeffect "", "~{memory}"()
+  %quad0.4.at = getelementptr [64 x i8], ptr %granule0, i64 4
+  %quad0.4 = load %words, ptr %quad0.4.at, align 1
+  %quad1.4.at = getelementptr [64 x i8], ptr %granule1, i64 4
+  %quad1.4 = load %words, ptr %quad1.4.at, align 1
+  %x0.4 = call %words @input_word(ptr %x0, i64 4)
+  %dot0.0.0.5 = call %words @multiply(%words %dot0.0.0.4, %words %quad0.4, %words %x0.4)
+  %dot1.0.0.5 = call %words @multiply(%words %dot1.0.0.4, %words %quad1.4, %words %x0.4)
+  call void asm sideeffect "", "~{memory}"()
+  %quad0.5.at = getelementptr [64 x i8], ptr %granule0, i64 5
+  %quad0.5 = load %words, ptr %quad0.5.at, align 1
+  %quad1.5.at = getelementptr [64 x i8], ptr %granule1, i64 5
+  %quad1.5 = load %words, ptr %quad1.5.at, align 1
+  %x0.5 = call %words @input_word(ptr %x0, i64 5)
+  %dot0.0.0.6 = call %words @multiply(%words %dot0.0.0.5, %words %quad0.5, %words %x0.5)
+  %dot1.0.0.6 = call %words @multiply(%words %dot1.0.0.5, %words %quad1.5, %words %x0.5)
+  call void asm sideeffect "", "~{memory}"()
+  %quad0.6.at = getelementptr [64 x i8], ptr %granule0, i64 6
+  %quad0.6 = load %words, ptr %quad0.6.at, align 1
+  %quad1.6.at = getelementptr [64 x i8], ptr %granule1, i64 6
+  %quad1.6 = load %words, ptr %quad1.6.at, align 1
+  %x0.6 = call %words @input_word(ptr %x0, i64 6)
+  %dot0.0.0.7 = call %words @multiply(%words %dot0.0.0.6, %words %quad0.6, %words %x0.6)
+  %dot1.0.0.7 = call %words @multiply(%words %dot1.0.0.6, %words %quad1.6, %words %x0.6)
+  call void asm sideeffect "", "~{memory}"()
+  %quad0.7.at = getelementptr [64 x i8], ptr %granule0, i64 7
+  %quad0.7 = load %words, ptr %quad0.7.at, align 1
+  %quad1.7.at = getelementptr [64 x i8], ptr %granule1, i64 7
+  %quad1.7 = load %words, ptr %quad1.7.at, align 1
+  %x0.7 = call %words @input_word(ptr %x0, i64 7)
+  %dot0.0.0.8 = call %words @multiply(%words %dot0.0.0.7, %words %quad0.7, %words %x0.7)
+  %dot1.0.0.8 = call %words @multiply(%words %dot1.0.0.7, %words %quad1.7, %words %x0.7)
+  call void asm sideeffect "", "~{memory}"()
+  %scale0.0.0.at = getelementptr [64 x i8], ptr %granule0, i64 8
+  %scale0.0.0 = load %floats, ptr %scale0.0.0.at, align 1
+  %min0.0.0.at = getelementptr [64 x i8], ptr %granule0, i64 9
+  %min0.0.0 = load %floats, ptr %min0.0.0.at, align 1
+  %t0.0.0 = call %floats @gate.q4_k.group0(%floats zeroinitializer, %words %dot0.0.0.8, %floats %scale0.0.0, %floats %min0.0.0, ptr %x0)
+  %scale0.1.0.at = getelementptr [64 x i8], ptr %granule1, i64 8
+  %scale0.1.0 = load %floats, ptr %scale0.1.0.at, align 1
+  %min0.1.0.at = getelementptr [64 x i8], ptr %granule1, i64 9
+  %min0.1.0 = load %floats, ptr %min0.1.0.at, align 1
+  %t1.0.0 = call %floats @gate.q4_k.group0(%floats zeroinitializer, %words %dot1.0.0.8, %floats %scale0.1.0, %floats %min0.1.0, ptr %x0)
+  call void @gate.q4_k.add_sum(%floats %t0.0.0, ptr %x0, i64 0, ptr %sums)
+  call void @gate.q4_k.add_sum(%floats %t1.0.0, ptr %x0, i64 1, ptr %sums)
+  ret void
+}
+
+; Adds the stashed block times 1 of the inputs, from the `i`-th, to their totals.
+define internal void @gate.q4_k.block1(ptr noalias %stash, i64 %first, i64 %length, ptr %ahead, i64 %share, i64 %i, ptr noalias %inputs, ptr noalias %totals, i64 %totals.stride) noinline #0 {
+  %sums = alloca [2 x %floats]
+  %offsets = alloca [2 x %floats]
+  ; Each input has its share of the prefetches: all at once, they would wait for each other.
+  %skipped = mul i64 %i, %share
+  %cursor = getelementptr [1 x i8], ptr %ahead, i64 %skipped
+  %bytes = mul i64 %share, 1
+  %rounded = add i64 %bytes, 63
+  %lines = lshr i64 %rounded, 6
+  br label %line.enter
+line.enter:
+  br label %line.body
+line.body:
+  %line = phi i64 [0, %line.enter], [%line.next, %line.latch]
+  %cursor0 = getelementptr [64 x i8], ptr %cursor, i64 %line
+  %line.ahead0 = getelementptr i8, ptr %cursor0, i64 0
+  call void @llvm.prefetch(ptr %line.ahead0, i32 0, i32 1, i32 1)
+  br label %line.latch
+line.latch:
+  %line.next = add nuw nsw i64 %line, 1
+  %line.more = icmp ult i64 %line.next, %lines
+  br i1 %line.more, label %line.body, label %line.done, !llvm.loop !0
+line.done:
+  %i0 = add i64 %i, 0
+  %input0 = call ptr @input(ptr %inputs, i64 %i0, i64 %first, i64 64)
+  br label %s.enter
+s.enter:
+  br label %s.body
+s.body:
+  %s = phi i64 [0, %s.enter], [%s.next, %s.latch]
+  %strip = getelementptr [10496 x i8], ptr %stash, i64 %s
+  store [2 x %floats] zeroinitializer, ptr %sums
+  store [2 x %floats] zeroinitializer, ptr %offsets
+  br label %g.enter
+g.enter:
+  br label %g.body
+g.body:
+  %g = phi i64 [0, %g.enter], [%g.next, %g.latch]
+  %granule = getelementptr [640 x i8], ptr %strip, i64 %g
+  %x0 = getelementptr [64 x i8], ptr %input0, i64 %g
+  call void @gate.q4_k.strip1(ptr %granule, ptr %x0, ptr %sums)
+  br label %g.latch
+g.latch:
+  %g.next = add nuw nsw i64 %g, 1
+  %g.more = icmp ult i64 %g.next, %length
+  br i1 %g.more, label %g.body, label %g.done, !llvm.loop !0
+g.done:
+  ; A loop of their own leaves the offsets' registers to the dot products.
+  br label %m.enter
+m.enter:
+  br label %m.body
+m.body:
+  %m = phi i64 [0, %m.enter], [%m.next, %m.latch]
+  %mins = getelementptr [640 x i8], ptr %strip, i64 %m
+  %mins0 = getelementptr [5248 x i8], ptr %mins, i64 0
+  %scale0.0.at = getelementptr [64 x i8], ptr %mins0, i64 8
+  %scale0.0 = load %floats, ptr %scale0.0.at, align 1
+  %min0.0.at = getelementptr [64 x i8], ptr %mins0, i64 9
+  %min0.0 = load %floats, ptr %min0.0.at, align 1
+  %mins1 = getelementptr [5248 x i8], ptr %mins, i64 1
+  %scale0.1.at = getelementptr [64 x i8], ptr %mins1, i64 8
+  %scale0.1 = load %floats, ptr %scale0.1.at, align 1
+  %min0.1.at = getelementptr [64 x i8], ptr %mins1, i64 9
+  %min0.1 = load %floats, ptr %min0.1.at, align 1
+  %m.x0 = getelementptr [64 x i8], ptr %input0, i64 %m
+  call void @gate.q4_k.add_offset(%floats %scale0.0, %floats %min0.0, ptr %m.x0, i64 0, ptr %offsets)
+  call void @gate.q4_k.add_offset(%floats %scale0.1, %floats %min0.1, ptr %m.x0, i64 1, ptr %offsets)
+  br label %m.latch
+m.latch:
+  %m.next = add nuw nsw i64 %m, 1
+  %m.more = icmp ult i64 %m.next, %length
+  br i1 %m.more, label %m.body, label %m.done, !llvm.loop !0
+m.done:
+  %first.row = mul i64 %s, 32
+  %block_scale0.at = getelementptr [1 x i8], ptr %strip, i64 5120
+  %block_scale0 = load %floats, ptr %block_scale0.at, align 1
+  %block_min0.at = getelementptr [1 x i8], ptr %block_scale0.at, i64 64
+  %block_min0 = load %floats, ptr %block_min0.at, align 1
+  %row0 = add i64 %first.row, 0
+  %tile0 = udiv i64 %row0, 16
+  %lane0 = urem i64 %row0, 16
+  %tile.offset0 = mul i64 %tile0, %totals.stride
+  %tile.totals0 = getelementptr [1 x i8], ptr %totals, i64 %tile.offset0
+  %rows0 = getelementptr [4 x i8], ptr %tile.totals0, i64 %lane0
+  %total0.0 = getelementptr [64 x i8], ptr %rows0, i64 %i0
+  call void @gate.q4_k.total(%floats %block_scale0, %floats %block_min0, i64 0, ptr %sums, ptr %offsets, ptr %total0.0)
+  %block_scale1.at = getelementptr [1 x i8], ptr %strip, i64 10368
+  %block_scale1 = load %floats, ptr %block_scale1.at, align 1
+  %block_min1.at = getelementptr [1 x i8], ptr %block_scale1.at, i64 64
+  %block_min1 = load %floats, ptr %block_min1.at, align 1
+  %row1 = add i64 %first.row, 16
+  %tile1 = udiv i64 %row1, 16
+  %lane1 = urem i64 %row1, 16
+  %tile.offset1 = mul i64 %tile1, %totals.stride
+  %tile.totals1 = getelementptr [1 x i8], ptr %totals, i64 %tile.offset1
+  %rows1 = getelementptr [4 x i8], ptr %tile.totals1, i64 %lane1
+  %total1.0 = getelementptr [64 x i8], ptr %rows1, i64 %i0
+  call void @gate.q4_k.total(%floats %block_scale1, %floats %block_min1, i64 1, ptr %sums, ptr %offsets, ptr %total1.0)
+  br label %s.latch
+s.latch:
+  %s.next = add nuw nsw i64 %s, 1
+  %s.more = icmp ult i64 %s.next, 1
+  br i1 %s.more, label %s.body, label %s.done, !llvm.loop !0
+s.done:
+  ret void
+}
+
+; Adds a granule of a strip times 4 inputs to their sums.
+define internal void @gate.q4_k.strip4(ptr %granule, ptr %x0, ptr %x1, ptr %x2, ptr %x3, ptr %sums) alwaysinline {
+  %granule0 = getelementptr [5248 x i8], ptr %granule, i64 0
+  %granule1 = getelementptr [5248 x i8], ptr %granule, i64 1
+  %dot0.0.0.0 = freeze %words zeroinitializer
+  %dot0.1.0.0 = freeze %words zeroinitializer
+  %dot0.2.0.0 = freeze %words zeroinitializer
+  %dot0.3.0.0 = freeze %words zeroinitializer
+  %dot1.0.0.0 = freeze %words zeroinitializer
+  %dot1.1.0.0 = freeze %words zeroinitializer
+  %dot1.2.0.0 = freeze %words zeroinitializer
+  %dot1.3.0.0 = freeze %words zeroinitializer
+  %quad0.0.at = getelementptr [64 x i8], ptr %granule0, i64 0
+  %quad0.0 = load %words, ptr %quad0.0.at, align 1
+  %quad1.0.at = getelementptr [64 x i8], ptr %granule1, i64 0
+  %quad1.0 = load %words, ptr %quad1.0.at, align 1
+  %x0.0 = call %words @input_word(ptr %x0, i64 0)
+  %dot0.0.0.1 = call %words @multiply(%words %dot0.0.0.0, %words %quad0.0, %words %x0.0)
+  %dot1.0.0.1 = call %words @multiply(%words %dot1.0.0.0, %words %quad1.0, %words %x0.0)
+  %x1.0 = call %words @input_word(ptr %x1, i64 0)
+  %dot0.1.0.1 = call %words @multiply(%words %dot0.1.0.0, %words %quad0.0, %words %x1.0)
+  %dot1.1.0.1 = call %words @multiply(%words %dot1.1.0.0, %words %quad1.0, %words %x1.0)
+  %x2.0 = call %words @input_word(ptr %x2, i64 0)
+  %dot0.2.0.1 = call %words @multiply(%words %dot0.2.0.0, %words %quad0.0, %words %x2.0)
+  %dot1.2.0.1 = call %words @multiply(%words %dot1.2.0.0, %words %quad1.0, %words %x2.0)
+  %x3.0 = call %words @input_word(ptr %x3, i64 0)
+  %dot0.3.0.1 = call %words @multiply(%words %dot0.3.0.0, %words %quad0.0, %words %x3.0)
+  %dot1.3.0.1 = call %words @multiply(%words %dot1.3.0.0, %words %quad1.0, %words %x3.0)
+  call void asm sideeffect "", "~{memory}"()
+  %quad0.1.at = getelementptr [64 x i8], ptr %granule0, i64 1
+  %quad0.1 = load %words, ptr %quad0.1.at, align 1
+  %quad1.1.at = getelementptr [64 x i8], ptr %granule1, i64 1
+  %quad1.1 = load %words, ptr %quad1.1.at, align 1
+  %x0.1 = call %words @input_word(ptr %x0, i64 1)
+  %dot0.0.0.2 = call %words @multiply(%words %dot0.0.0.1, %words %quad0.1, %words %x0.1)
+  %dot1.0.0.2 = call %words @multiply(%words %dot1.0.0.1, %words %quad1.1, %words %x0.1)
+  %x1.1 = call %words @input_word(ptr %x1, i64 1)
+  %dot0.1.0.2 = call %words @multiply(%words %dot0.1.0.1, %words %quad0.1, %words %x1.1)
+  %dot1.1.0.2 = call %words @multiply(%words %dot1.1.0.1, %words %quad1.1, %words %x1.1)
+  %x2.1 = call %words @input_word(ptr %x2, i64 1)
+  %dot0.2.0.2 = call %words @multiply(%words %dot0.2.0.1, %words %quad0.1, %words %x2.1)
+  %dot1.2.0.2 = call %words @multiply(%words %dot1.2.0.1, %words %quad1.1, %words %x2.1)
+  %x3.1 = call %words @input_word(ptr %x3, i64 1)
+  %dot0.3.0.2 = call %words @multiply(%words %dot0.3.0.1, %words %quad0.1, %words %x3.1)
+  %dot1.3.0.2 = call %words @multiply(%words %dot1.3.0.1, %words %quad1.1, %words %x3.1)
+  call void asm sideeffect "", "~{memory}"()
+  %quad0.2.at = getelementptr [64 x i8], ptr %granule0, i64 2
+  %quad0.2 = load %words, ptr %quad0.2.at, align 1
+  %quad1.2.at = getelementptr [64 x i8], ptr %granule1, i64 2
+  %quad1.2 = load %words, ptr %quad1.2.at, align 1
+  %x0.2 = call %words @input_word(ptr %x0, i64 2)
+  %dot0.0.0.3 = call %words @multiply(%words %dot0.0.0.2, %words %quad0.2, %words %x0.2)
+  %dot1.0.0.3 = call %words @multiply(%words %dot1.0.0.2, %words %quad1.2, %words %x0.2)
+  %x1.2 = call %words @input_word(ptr %x1, i64 2)
+  %dot0.1.0.3 = call %words @multiply(%words %dot0.1.0.2, %words %quad0.2, %words %x1.2)
+  %dot1.1.0.3 = call %words @multiply(%words %dot1.1.0.2, %words %quad1.2, %words %x1.2)
+  %x2.2 = call %words @input_word(ptr %x2, i64 2)
+  %dot0.2.0.3 = call %words @multiply(%words %dot0.2.0.2, %words %quad0.2, %words %x2.2)
+  %dot1.2.0.3 = call %words @multiply(%words %dot1.2.0.2, %words %quad1.2, %words %x2.2)
+  %x3.2 = call %words @input_word(ptr %x3, i64 2)
+  %dot0.3.0.3 = call %words @multiply(%words %dot0.3.0.2, %words %quad0.2, %words %x3.2)
+  %dot1.3.0.3 = call %words @multiply(%words %dot1.3.0.2, %words %quad1.2, %words %x3.2)
+  call void asm sideeffect "", "~{memory}"()
+  %quad0.3.at = getelementptr [64 x i8], ptr %granule0, i64 3
+  %quad0.3 = load %words, ptr %quad0.3.at, align 1
+  %quad1.3.at = getelementptr [64 x i8], ptr %granule1, i64 3
+  %quad1.3 = load %words, ptr %quad1.3.at, align 1
+  %x0.3 = call %words @input_word(ptr %x0, i64 3)
+  %dot0.0.0.4 = call %words @multiply(%words %dot0.0.0.3, %words %quad0.3, %words %x0.3)
+  %dot1.0.0.4 = call %words @multiply(%words %dot1.0.0.3, %words %quad1.3, %words %x0.3)
+  %x1.3 = call %words @input_word(ptr %x1, i64 3)
+  %dot0.1.0.4 = call %words @multiply(%words %dot0.1.0.3, %words %quad0.3, %words %x1.3)
+  %dot1.1.0.4 = call %words @multiply(%words %dot1.1.0.3, %words %quad1.3, %words %x1.3)
+  %x2.3 = call %words @input_word(ptr %x2, i64 3)
+  %dot0.2.0.4 = call %words @multiply(%words %dot0.2.0.3, %words %quad0.3, %words %x2.3)
+  %dot1.2.0.4 = call %words @multiply(%words %dot1.2.0.3, %words %quad1.3, %words %x2.3)
+  %x3.3 = call %words @input_word(ptr %x3, i64 3)
+  %dot0.3.0.4 = call %words @multiply(%words %dot0.3.0.3, %words %quad0.3, %words %x3.3)
+  %dot1.3.0.4 = call %words @multiply(%words %dot1.3.0.3, %words %quad1.3, %words %x3.3)
+  call void asm sideeffect "", "~{memory}"()
+  %quad0.4.at = getelementptr [64 x i8], ptr %granule0, i64 4
+  %quad0.4 = load %words, ptr %quad0.4.at, align 1
+  %quad1.4.at = getelementptr [64 x i8], ptr %granule1, i64 4
+  %quad1.4 = load %words, ptr %quad1.4.at, align 1
+  %x0.4 = call %words @input_word(ptr %x0, i64 4)
+  %dot0.0.0.5 = call %words @multiply(%words %dot0.0.0.4, %words %quad0.4, %words %x0.4)
+  %dot1.0.0.5 = call %words @multiply(%words %dot1.0.0.4, %words %quad1.4, %words %x0.4)
+  %x1.4 = call %words @input_word(ptr %x1, i64 4)
+  %dot0.1.0.5 = call %words @multiply(%words %dot0.1.0.4, %words %quad0.4, %words %x1.4)
+  %dot1.1.0.5 = call %words @multiply(%words %dot1.1.0.4, %words %quad1.4, %words %x1.4)
+  %x2.4 = call %words @input_word(ptr %x2, i64 4)
+  %dot0.2.0.5 = call %words @multiply(%words %dot0.2.0.4, %words %quad0.4, %words %x2.4)
+  %dot1.2.0.5 = call %words @multiply(%words %dot1.2.0.4, %words %quad1.4, %words %x2.4)
+  %x3.4 = call %words @input_word(ptr %x3, i64 4)
+  %dot0.3.0.5 = call %words @multiply(%words %dot0.3.0.4, %words %quad0.4, %words %x3.4)
+  %dot1.3.0.5 = call %words @multiply(%words %dot1.3.0.4, %words %quad1.4, %words %x3.4)
+  call void asm sideeffect "", "~{memory}"()
+  %quad0.5.at = getelementptr [64 x i8], ptr %granule0, i64 5
+  %quad0.5 = load %words, ptr %quad0.5.at, align 1
+  %quad1.5.at = getelementptr [64 x i8], ptr %granule1, i64 5
+  %quad1.5 = load %words, ptr %quad1.5.at, align 1
+  %x0.5 = call %words @input_word(ptr %x0, i64 5)
+  %dot0.0.0.6 = call %words @multiply(%words %dot0.0.0.5, %words %quad0.5, %words %x0.5)
+  %dot1.0.0.6 = call %words @multiply(%words %dot1.0.0.5, %words %quad1.5, %words %x0.5)
+  %x1.5 = call %words @input_word(ptr %x1, i64 5)
+  %dot0.1.0.6 = call %words @multiply(%words %dot0.1.0.5, %words %quad0.5, %words %x1.5)
+  %dot1.1.0.6 = call %words @multiply(%words %dot1.1.0.5, %words %quad1.5, %words %x1.5)
+  %x2.5 = call %words @input_word(ptr %x2, i64 5)
+  %dot0.2.0.6 = call %words @multiply(%words %dot0.2.0.5, %words %quad0.5, %words %x2.5)
+  %dot1.2.0.6 = call %words @multiply(%words %dot1.2.0.5, %words %quad1.5, %words %x2.5)
+  %x3.5 = call %words @input_word(ptr %x3, i64 5)
+  %dot0.3.0.6 = call %words @multiply(%words %dot0.3.0.5, %words %quad0.5, %words %x3.5)
+  %dot1.3.0.6 = call %words @multiply(%words %dot1.3.0.5, %words %quad1.5, %words %x3.5)
+  call void asm sideeffect "", "~{memory}"()
+  %quad0.6.at = getelementptr [64 x i8], ptr %granule0, i64 6
+  %quad0.6 = load %words, ptr %quad0.6.at, align 1
+  %quad1.6.at = getelementptr [64 x i8], ptr %granule1, i64 6
+  %quad1.6 = load %words, ptr %quad1.6.at, align 1
+  %x0.6 = call %words @input_word(ptr %x0, i64 6)
+  %dot0.0.0.7 = call %words @multiply(%words %dot0.0.0.6, %words %quad0.6, %words %x0.6)
+  %dot1.0.0.7 = call %words @multiply(%words %dot1.0.0.6, %words %quad1.6, %words %x0.6)
+  %x1.6 = call %words @input_word(ptr %x1, i64 6)
+  %dot0.1.0.7 = call %words @multiply(%words %dot0.1.0.6, %words %quad0.6, %words %x1.6)
+  %dot1.1.0.7 = call %words @multiply(%words %dot1.1.0.6, %words %quad1.6, %words %x1.6)
+  %x2.6 = call %words @input_word(ptr %x2, i64 6)
+  %dot0.2.0.7 = call %words @multiply(%words %dot0.2.0.6, %words %quad0.6, %words %x2.6)
+  %dot1.2.0.7 = call %words @multiply(%words %dot1.2.0.6, %words %quad1.6, %words %x2.6)
+  %x3.6 = call %words @input_word(ptr %x3, i64 6)
+  %dot0.3.0.7 = call %words @multiply(%words %dot0.3.0.6, %words %quad0.6, %words %x3.6)
+  %dot1.3.0.7 = call %words @multiply(%words %dot1.3.0.6, %words %quad1.6, %words %x3.6)
+  call void asm sideeffect "", "~{memory}"()
+  %quad0.7.at = getelementptr [64 x i8], ptr %granule0, i64 7
+  %quad0.7 = load %words, ptr %quad0.7.at, align 1
+  %quad1.7.at = getelementptr [64 x i8], ptr %granule1, i64 7
+  %quad1.7 = load %words, ptr %quad1.7.at, align 1
+  %x0.7 = call %words @input_word(ptr %x0, i64 7)
+  %dot0.0.0.8 = call %words @multiply(%words %dot0.0.0.7, %words %quad0.7, %words %x0.7)
+  %dot1.0.0.8 = call %words @multiply(%words %dot1.0.0.7, %words %quad1.7, %words %x0.7)
+  %x1.7 = call %words @input_word(ptr %x1, i64 7)
+  %dot0.1.0.8 = call %words @multiply(%words %dot0.1.0.7, %words %quad0.7, %words %x1.7)
+  %dot1.1.0.8 = call %words @multiply(%words %dot1.1.0.7, %words %quad1.7, %words %x1.7)
+  %x2.7 = call %words @input_word(ptr %x2, i64 7)
+  %dot0.2.0.8 = call %words @multiply(%words %dot0.2.0.7, %words %quad0.7, %words %x2.7)
+  %dot1.2.0.8 = call %words @multiply(%words %dot1.2.0.7, %words %quad1.7, %words %x2.7)
+  %x3.7 = call %words @input_word(ptr %x3, i64 7)
+  %dot0.3.0.8 = call %words @multiply(%words %dot0.3.0.7, %words %quad0.7, %words %x3.7)
+  %dot1.3.0.8 = call %words @multiply(%words %dot1.3.0.7, %words %quad1.7, %words %x3.7)
+  call void asm sideeffect "", "~{memory}"()
+  %scale0.0.0.at = getelementptr [64 x i8], ptr %granule0, i64 8
+  %scale0.0.0 = load %floats, ptr %scale0.0.0.at, align 1
+  %min0.0.0.at = getelementptr [64 x i8], ptr %granule0, i64 9
+  %min0.0.0 = load %floats, ptr %min0.0.0.at, align 1
+  %t0.0.0 = call %floats @gate.q4_k.group0(%floats zeroinitializer, %words %dot0.0.0.8, %floats %scale0.0.0, %floats %min0.0.0, ptr %x0)
+  %t0.1.0 = call %floats @gate.q4_k.group0(%floats zeroinitializer, %words %dot0.1.0.8, %floats %scale0.0.0, %floats %min0.0.0, ptr %x1)
+  %t0.2.0 = call %floats @gate.q4_k.group0(%floats zeroinitializer, %words %dot0.2.0.8, %floats %scale0.0.0, %floats %min0.0.0, ptr %x2)
+  %t0.3.0 = call %floats @gate.q4_k.group0(%floats zeroinitializer, %words %dot0.3.0.8, %floats %scale0.0.0, %floats %min0.0.0, ptr %x3)
+  %scale0.1.0.at = getelementptr [64 x i8], ptr %granule1, i64 8
+  %scale0.1.0 = load %floats, ptr %scale0.1.0.at, align 1
+  %min0.1.0.at = getelementptr [64 x i8], ptr %granule1, i64 9
+  %min0.1.0 = load %floats, ptr %min0.1.0.at, align 1
+  %t1.0.0 = call %floats @gate.q4_k.group0(%floats zeroinitializer, %words %dot1.0.0.8, %floats %scale0.1.0, %floats %min0.1.0, ptr %x0)
+  %t1.1.0 = call %floats @gate.q4_k.group0(%floats zeroinitializer, %words %dot1.1.0.8, %floats %scale0.1.0, %floats %min0.1.0, ptr %x1)
+  %t1.2.0 = call %floats @gate.q4_k.group0(%floats zeroinitializer, %words %dot1.2.0.8, %floats %scale0.1.0, %floats %min0.1.0, ptr %x2)
+  %t1.3.0 = call %floats @gate.q4_k.group0(%floats zeroinitializer, %words %dot1.3.0.8, %floats %scale0.1.0, %floats %min0.1.0, ptr %x3)
+  call void @gate.q4_k.add_sum(%floats %t0.0.0, ptr %x0, i64 0, ptr %sums)
+  call void @gate.q4_k.add_sum(%floats %t1.0.0, ptr %x0, i64 4, ptr %sums)
+  call void @gate.q4_k.add_sum(%floats %t0.1.0, ptr %x1, i64 1, ptr %sums)
+  call void @gate.q4_k.add_sum(%floats %t1.1.0, ptr %x1, i64 5, ptr %sums)
+  call void @gate.q4_k.add_sum(%floats %t0.2.0, ptr %x2, i64 2, ptr %sums)
+  call void @gate.q4_k.add_sum(%floats %t1.2.0, ptr %x2, i64 6, ptr %sums)
+  call void @gate.q4_k.add_sum(%floats %t0.3.0, ptr %x3, i64 3, ptr %sums)
+  call void @gate.q4_k.add_sum(%floats %t1.3.0, ptr %x3, i64 7, ptr %sums)
+  ret void
+}
+
+; Adds the stashed block times 4 of the inputs, from the `i`-th, to their totals.
+define internal void @gate.q4_k.block4(ptr noalias %stash, i64 %first, i64 %length, ptr %ahead, i64 %share, i64 %i, ptr noalias %inputs, ptr noalias %totals, i64 %totals.stride) noinline #0 {
+  %sums = alloca [8 x %floats]
+  %offsets = alloca [8 x %floats]
+  ; Each input has its share of the prefetches: all at once, they would wait for each other.
+  %skipped = mul i64 %i, %share
+  %cursor = getelementptr [1 x i8], ptr %ahead, i64 %skipped
+  %bytes = mul i64 %share, 4
+  %rounded = add i64 %bytes, 63
+  %lines = lshr i64 %rounded, 6
+  br label %line.enter
+line.enter:
+  br label %line.body
+line.body:
+  %line = phi i64 [0, %line.enter], [%line.next, %line.latch]
+  %cursor0 = getelementptr [64 x i8], ptr %cursor, i64 %line
+  %line.ahead0 = getelementptr i8, ptr %cursor0, i64 0
+  call void @llvm.prefetch(ptr %line.ahead0, i32 0, i32 1, i32 1)
+  br label %line.latch
+line.latch:
+  %line.next = add nuw nsw i64 %line, 1
+  %line.more = icmp ult i64 %line.next, %lines
+  br i1 %line.more, label %line.body, label %line.done, !llvm.loop !0
+line.done:
+  %i0 = add i64 %i, 0
+  %input0 = call ptr @input(ptr %inputs, i64 %i0, i64 %first, i64 64)
+  %i1 = add i64 %i, 1
+  %input1 = call ptr @input(ptr %inputs, i64 %i1, i64 %first, i64 64)
+  %i2 = add i64 %i, 2
+  %input2 = call ptr @input(ptr %inputs, i64 %i2, i64 %first, i64 64)
+  %i3 = add i64 %i, 3
+  %input3 = call ptr @input(ptr %inputs, i64 %i3, i64 %first, i64 64)
+  br label %s.enter
+s.enter:
+  br label %s.body
+s.body:
+  %s = phi i64 [0, %s.enter], [%s.next, %s.latch]
+  %strip = getelementptr [10496 x i8], ptr %stash, i64 %s
+  store [8 x %floats] zeroinitializer, ptr %sums
+  store [8 x %floats] zeroinitializer, ptr %offsets
+  br label %g.enter
+g.enter:
+  br label %g.body
+g.body:
+  %g = phi i64 [0, %g.enter], [%g.next, %g.latch]
+  %granule = getelementptr [640 x i8], ptr %strip, i64 %g
+  %x0 = getelementptr [64 x i8], ptr %input0, i64 %g
+  %x1 = getelementptr [64 x i8], ptr %input1, i64 %g
+  %x2 = getelementptr [64 x i8], ptr %input2, i64 %g
+  %x3 = getelementptr [64 x i8], ptr %input3, i64 %g
+  call void @gate.q4_k.strip4(ptr %granule, ptr %x0, ptr %x1, ptr %x2, ptr %x3, ptr %sums)
+  br label %g.latch
+g.latch:
+  %g.next = add nuw nsw i64 %g, 1
+  %g.more = icmp ult i64 %g.next, %length
+  br i1 %g.more, label %g.body, label %g.done, !llvm.loop !0
+g.done:
+  ; A loop of their own leaves the offsets' registers to the dot products.
+  br label %m.enter
+m.enter:
+  br label %m.body
+m.body:
+  %m = phi i64 [0, %m.enter], [%m.next, %m.latch]
+  %mins = getelementptr [640 x i8], ptr %strip, i64 %m
+  %mins0 = getelementptr [5248 x i8], ptr %mins, i64 0
+  %scale0.0.at = getelementptr [64 x i8], ptr %mins0, i64 8
+  %scale0.0 = load %floats, ptr %scale0.0.at, align 1
+  %min0.0.at = getelementptr [64 x i8], ptr %mins0, i64 9
+  %min0.0 = load %floats, ptr %min0.0.at, align 1
+  %mins1 = getelementptr [5248 x i8], ptr %mins, i64 1
+  %scale0.1.at = getelementptr [64 x i8], ptr %mins1, i64 8
+  %scale0.1 = load %floats, ptr %scale0.1.at, align 1
+  %min0.1.at = getelementptr [64 x i8], ptr %mins1, i64 9
+  %min0.1 = load %floats, ptr %min0.1.at, align 1
+  %m.x0 = getelementptr [64 x i8], ptr %input0, i64 %m
+  call void @gate.q4_k.add_offset(%floats %scale0.0, %floats %min0.0, ptr %m.x0, i64 0, ptr %offsets)
+  call void @gate.q4_k.add_offset(%floats %scale0.1, %floats %min0.1, ptr %m.x0, i64 4, ptr %offsets)
+  %m.x1 = getelementptr [64 x i8], ptr %input1, i64 %m
+  call void @gate.q4_k.add_offset(%floats %scale0.0, %floats %min0.0, ptr %m.x1, i64 1, ptr %offsets)
+  call void @gate.q4_k.add_offset(%floats %scale0.1, %floats %min0.1, ptr %m.x1, i64 5, ptr %offsets)
+  %m.x2 = getelementptr [64 x i8], ptr %input2, i64 %m
+  call void @gate.q4_k.add_offset(%floats %scale0.0, %floats %min0.0, ptr %m.x2, i64 2, ptr %offsets)
+  call void @gate.q4_k.add_offset(%floats %scale0.1, %floats %min0.1, ptr %m.x2, i64 6, ptr %offsets)
+  %m.x3 = getelementptr [64 x i8], ptr %input3, i64 %m
+  call void @gate.q4_k.add_offset(%floats %scale0.0, %floats %min0.0, ptr %m.x3, i64 3, ptr %offsets)
+  call void @gate.q4_k.add_offset(%floats %scale0.1, %floats %min0.1, ptr %m.x3, i64 7, ptr %offsets)
+  br label %m.latch
+m.latch:
+  %m.next = add nuw nsw i64 %m, 1
+  %m.more = icmp ult i64 %m.next, %length
+  br i1 %m.more, label %m.body, label %m.done, !llvm.loop !0
+m.done:
+  %first.row = mul i64 %s, 32
+  %block_scale0.at = getelementptr [1 x i8], ptr %strip, i64 5120
+  %block_scale0 = load %floats, ptr %block_scale0.at, align 1
+  %block_min0.at = getelementptr [1 x i8], ptr %block_scale0.at, i64 64
+  %block_min0 = load %floats, ptr %block_min0.at, align 1
+  %row0 = add i64 %first.row, 0
+  %tile0 = udiv i64 %row0, 16
+  %lane0 = urem i64 %row0, 16
+  %tile.offset0 = mul i64 %tile0, %totals.stride
+  %tile.totals0 = getelementptr [1 x i8], ptr %totals, i64 %tile.offset0
+  %rows0 = getelementptr [4 x i8], ptr %tile.totals0, i64 %lane0
+  %total0.0 = getelementptr [64 x i8], ptr %rows0, i64 %i0
+  call void @gate.q4_k.total(%floats %block_scale0, %floats %block_min0, i64 0, ptr %sums, ptr %offsets, ptr %total0.0)
+  %total0.1 = getelementptr [64 x i8], ptr %rows0, i64 %i1
+  call void @gate.q4_k.total(%floats %block_scale0, %floats %block_min0, i64 1, ptr %sums, ptr %offsets, ptr %total0.1)
+  %total0.2 = getelementptr [64 x i8], ptr %rows0, i64 %i2
+  call void @gate.q4_k.total(%floats %block_scale0, %floats %block_min0, i64 2, ptr %sums, ptr %offsets, ptr %total0.2)
+  %total0.3 = getelementptr [64 x i8], ptr %rows0, i64 %i3
+  call void @gate.q4_k.total(%floats %block_scale0, %floats %block_min0, i64 3, ptr %sums, ptr %offsets, ptr %total0.3)
+  %block_scale1.at = getelementptr [1 x i8], ptr %strip, i64 10368
+  %block_scale1 = load %floats, ptr %block_scale1.at, align 1
+  %block_min1.at = getelementptr [1 x i8], ptr %block_scale1.at, i64 64
+  %block_min1 = load %floats, ptr %block_min1.at, align 1
+  %row1 = add i64 %first.row, 16
+  %tile1 = udiv i64 %row1, 16
+  %lane1 = urem i64 %row1, 16
+  %tile.offset1 = mul i64 %tile1, %totals.stride
+  %tile.totals1 = getelementptr [1 x i8], ptr %totals, i64 %tile.offset1
+  %rows1 = getelementptr [4 x i8], ptr %tile.totals1, i64 %lane1
+  %total1.0 = getelementptr [64 x i8], ptr %rows1, i64 %i0
+  call void @gate.q4_k.total(%floats %block_scale1, %floats %block_min1, i64 4, ptr %sums, ptr %offsets, ptr %total1.0)
+  %total1.1 = getelementptr [64 x i8], ptr %rows1, i64 %i1
+  call void @gate.q4_k.total(%floats %block_scale1, %floats %block_min1, i64 5, ptr %sums, ptr %offsets, ptr %total1.1)
+  %total1.2 = getelementptr [64 x i8], ptr %rows1, i64 %i2
+  call void @gate.q4_k.total(%floats %block_scale1, %floats %block_min1, i64 6, ptr %sums, ptr %offsets, ptr %total1.2)
+  %total1.3 = getelementptr [64 x i8], ptr %rows1, i64 %i3
+  call void @gate.q4_k.total(%floats %block_scale1, %floats %block_min1, i64 7, ptr %sums, ptr %offsets, ptr %total1.3)
+  br label %s.latch
+s.latch:
+  %s.next = add nuw nsw i64 %s, 1
+  %s.more = icmp ult i64 %s.next, 1
+  br i1 %s.more, label %s.body, label %s.done, !llvm.loop !0
+s.done:
+  ret void
+}
+
+; Like the functions of `tile.tera`, for a tile and the one that lies `tile.stride` after it. It prefetches in one stream.
+define internal void @gate.q4_k.blocked(ptr %tile, i64 %tile.stride, i64 %granules, ptr %ahead, ptr noalias %inputs, i64 %count, ptr noalias %totals, i64 %totals.stride) noinline #0 {
+  %stash = alloca [10496 x i8], align 64
+  %indices = alloca [64 x %words]
+  %padded = add i64 %count, 4607
+  %share = udiv i64 %padded, %count
+  %later.totals = getelementptr [1 x i8], ptr %totals, i64 %totals.stride
+  br label %later.enter
+later.enter:
+  br label %later.body
+later.body:
+  %later = phi i64 [0, %later.enter], [%later.next, %later.latch]
+  %later.total = getelementptr [64 x i8], ptr %later.totals, i64 %later
+  store <16 x float> zeroinitializer, ptr %later.total, align 64
+  br label %later.latch
+later.latch:
+  %later.next = add nuw nsw i64 %later, 1
+  %later.more = icmp ult i64 %later.next, %count
+  br i1 %later.more, label %later.body, label %later.done, !llvm.loop !0
+later.done:
+  br label %cleared.enter
+cleared.enter:
+  br label %cleared.body
+cleared.body:
+  %cleared = phi i64 [0, %cleared.enter], [%cleared.next, %cleared.latch]
+  %cleared.total = getelementptr [64 x i8], ptr %totals, i64 %cleared
+  store <16 x float> zeroinitializer, ptr %cleared.total, align 64
+  br label %cleared.latch
+cleared.latch:
+  %cleared.next = add nuw nsw i64 %cleared, 1
+  %cleared.more = icmp ult i64 %cleared.next, %count
+  br i1 %cleared.more, label %cleared.body, label %cleared.done, !llvm.loop !0
+cleared.done:
+  %rounded = add i64 %granules, 7
+  %blocks = lshr i64 %rounded, 3
+  br label %b.enter
+b.enter:
+  br label %b.body
+b.body:
+  %b = phi i64 [0, %b.enter], [%b.next, %b.latch]
+  %blocks.both = getelementptr [2304 x i8], ptr %tile, i64 %b
+  %first = mul i64 %b, 8
+  %left = sub i64 %granules, %first
+  %length = call i64 @llvm.umin(i64 %left, i64 8)
+  br label %v.enter
+v.enter:
+  br label %v.body
+v.body:
+  %v = phi i64 [0, %v.enter], [%v.next, %v.latch]
+  %rows = mul i64 %v, 16
+  %row = urem i64 %rows, 16
+  %half = udiv i64 %rows, 16
+  %half.offset = mul i64 %half, %tile.stride
+  %block = getelementptr [1 x i8], ptr %blocks.both, i64 %half.offset
+  %own = getelementptr [5248 x i8], ptr %stash, i64 %v
+  
+  call void asm sideeffect "", "~{memory}"()
+  %g0.1 = call %words @line4(ptr %block, i64 256, i64 %row)
+  %g0.2 = and %words %g0.1, splat (i32 252645135)
+  %g0.3 = call %words @move_bits(%words %g0.1, i64 1161999622361579520)
+  %g0.4 = call %words @line4(ptr %block, i64 320, i64 %row)
+  %g0.5 = and %words %g0.4, splat (i32 252645135)
+  %g0.6 = call %words @move_bits(%words %g0.4, i64 1161999622361579520)
+  %g0.7 = call %words @line4(ptr %block, i64 384, i64 %row)
+  %g0.8 = and %words %g0.7, splat (i32 252645135)
+  %g0.9 = call %words @move_bits(%words %g0.7, i64 1161999622361579520)
+  %g0.10 = call %words @line4(ptr %block, i64 448, i64 %row)
+  %g0.11 = and %words %g0.10, splat (i32 252645135)
+  %g0.12 = call %words @move_bits(%words %g0.10, i64 1161999622361579520)
+  %g0.13 = call %words @line4(ptr %block, i64 0, i64 %row)
+  %g0.14 = and %words %g0.13, splat (i32 63)
+  %g0.15 = sitofp %words %g0.14 to %floats
+  %g0.16 = call %words @line4(ptr %block, i64 64, i64 %row)
+  %g0.17 = lshr %words %g0.16, splat (i32 16)
+  %g0.18 = and %words %g0.17, splat (i32 63)
+  %g0.19 = sitofp %words %g0.18 to %floats
+  call void @gate.q4_k.stash(%words %g0.2, %words %g0.3, %words %g0.5, %words %g0.6, %words %g0.8, %words %g0.9, %words %g0.11, %words %g0.12, %floats %g0.15, %floats %g0.19, i64 0, ptr %own)
+  %g1.absent = icmp eq i64 %length, 1
+  br i1 %g1.absent, label %granules.done, label %g1
+g1:
+  call void asm sideeffect "", "~{memory}"()
+  %g1.1 = call %words @line4(ptr %block, i64 512, i64 %row)
+  %g1.2 = and %words %g1.1, splat (i32 252645135)
+  %g1.3 = call %words @move_bits(%words %g1.1, i64 1161999622361579520)
+  %g1.4 = call %words @line4(ptr %block, i64 576, i64 %row)
+  %g1.5 = and %words %g1.4, splat (i32 252645135)
+  %g1.6 = call %words @move_bits(%words %g1.4, i64 1161999622361579520)
+  %g1.7 = call %words @line4(ptr %block, i64 640, i64 %row)
+  %g1.8 = and %words %g1.7, splat (i32 252645135)
+  %g1.9 = call %words @move_bits(%words %g1.7, i64 1161999622361579520)
+  %g1.10 = call %words @line4(ptr %block, i64 704, i64 %row)
+  %g1.11 = and %words %g1.10, splat (i32 252645135)
+  %g1.12 = call %words @move_bits(%words %g1.10, i64 1161999622361579520)
+  %g1.13 = call %words @line4(ptr %block, i64 0, i64 %row)
+  %g1.14 = lshr %words %g1.13, splat (i32 6)
+  %g1.15 = and %words %g1.14, splat (i32 63)
+  %g1.16 = sitofp %words %g1.15 to %floats
+  %g1.17 = call %words @line4(ptr %block, i64 64, i64 %row)
+  %g1.18 = lshr %words %g1.17, splat (i32 22)
+  %g1.19 = and %words %g1.18, splat (i32 63)
+  %g1.20 = sitofp %words %g1.19 to %floats
+  call void @gate.q4_k.stash(%words %g1.2, %words %g1.3, %words %g1.5, %words %g1.6, %words %g1.8, %words %g1.9, %words %g1.11, %words %g1.12, %floats %g1.16, %floats %g1.20, i64 1, ptr %own)
+  %g2.absent = icmp eq i64 %length, 2
+  br i1 %g2.absent, label %granules.done, label %g2
+g2:
+  call void asm sideeffect "", "~{memory}"()
+  %g2.1 = call %words @line4(ptr %block, i64 768, i64 %row)
+  %g2.2 = and %words %g2.1, splat (i32 252645135)
+  %g2.3 = call %words @move_bits(%words %g2.1, i64 1161999622361579520)
+  %g2.4 = call %words @line4(ptr %block, i64 832, i64 %row)
+  %g2.5 = and %words %g2.4, splat (i32 252645135)
+  %g2.6 = call %words @move_bits(%words %g2.4, i64 1161999622361579520)
+  %g2.7 = call %words @line4(ptr %block, i64 896, i64 %row)
+  %g2.8 = and %words %g2.7, splat (i32 252645135)
+  %g2.9 = call %words @move_bits(%words %g2.7, i64 1161999622361579520)
+  %g2.10 = call %words @line4(ptr %block, i64 960, i64 %row)
+  %g2.11 = and %words %g2.10, splat (i32 252645135)
+  %g2.12 = call %words @move_bits(%words %g2.10, i64 1161999622361579520)
+  %g2.13 = call %words @line4(ptr %block, i64 0, i64 %row)
+  %g2.14 = lshr %words %g2.13, splat (i32 12)
+  %g2.15 = and %words %g2.14, splat (i32 63)
+  %g2.16 = sitofp %words %g2.15 to %floats
+  %g2.17 = call %words @line4(ptr %block, i64 128, i64 %row)
+  %g2.18 = call %words @line4(ptr %block, i64 64, i64 %row)
+  %g2.19 = call %words @llvm.fshr(%words %g2.17, %words %g2.18, %words splat (i32 28))
+  %g2.20 = and %words %g2.19, splat (i32 63)
+  %g2.21 = sitofp %words %g2.20 to %floats
+  call void @gate.q4_k.stash(%words %g2.2, %words %g2.3, %words %g2.5, %words %g2.6, %words %g2.8, %words %g2.9, %words %g2.11, %words %g2.12, %floats %g2.16, %floats %g2.21, i64 2, ptr %own)
+  %g3.absent = icmp eq i64 %length, 3
+  br i1 %g3.absent, label %granules.done, label %g3
+g3:
+  call void asm sideeffect "", "~{memory}"()
+  %g3.1 = call %words @line4(ptr %block, i64 1024, i64 %row)
+  %g3.2 = and %words %g3.1, splat (i32 252645135)
+  %g3.3 = call %words @move_bits(%words %g3.1, i64 1161999622361579520)
+  %g3.4 = call %words @line4(ptr %block, i64 1088, i64 %row)
+  %g3.5 = and %words %g3.4, splat (i32 252645135)
+  %g3.6 = call %words @move_bits(%words %g3.4, i64 1161999622361579520)
+  %g3.7 = call %words @line4(ptr %block, i64 1152, i64 %row)
+  %g3.8 = and %words %g3.7, splat (i32 252645135)
+  %g3.9 = call %words @move_bits(%words %g3.7, i64 1161999622361579520)
+  %g3.10 = call %words @line4(ptr %block, i64 1216, i64 %row)
+  %g3.11 = and %words %g3.10, splat (i32 252645135)
+  %g3.12 = call %words @move_bits(%words %g3.10, i64 1161999622361579520)
+  %g3.13 = call %words @line4(ptr %block, i64 0, i64 %row)
+  %g3.14 = lshr %words %g3.13, splat (i32 18)
+  %g3.15 = and %words %g3.14, splat (i32 63)
+  %g3.16 = sitofp %words %g3.15 to %floats
+  %g3.17 = call %words @line4(ptr %block, i64 128, i64 %row)
+  %g3.18 = lshr %words %g3.17, splat (i32 2)
+  %g3.19 = and %words %g3.18, splat (i32 63)
+  %g3.20 = sitofp %words %g3.19 to %floats
+  call void @gate.q4_k.stash(%words %g3.2, %words %g3.3, %words %g3.5, %words %g3.6, %words %g3.8, %words %g3.9, %words %g3.11, %words %g3.12, %floats %g3.16, %floats %g3.20, i64 3, ptr %own)
+  %g4.absent = icmp eq i64 %length, 4
+  br i1 %g4.absent, label %granules.done, label %g4
+g4:
+  call void asm sideeffect "", "~{memory}"()
+  %g4.1 = call %words @line4(ptr %block, i64 1280, i64 %row)
+  %g4.2 = and %words %g4.1, splat (i32 252645135)
+  %g4.3 = call %words @move_bits(%words %g4.1, i64 1161999622361579520)
+  %g4.4 = call %words @line4(ptr %block, i64 1344, i64 %row)
+  %g4.5 = and %words %g4.4, splat (i32 252645135)
+  %g4.6 = call %words @move_bits(%words %g4.4, i64 1161999622361579520)
+  %g4.7 = call %words @line4(ptr %block, i64 1408, i64 %row)
+  %g4.8 = and %words %g4.7, splat (i32 252645135)
+  %g4.9 = call %words @move_bits(%words %g4.7, i64 1161999622361579520)
+  %g4.10 = call %words @line4(ptr %block, i64 1472, i64 %row)
+  %g4.11 = and %words %g4.10, splat (i32 252645135)
+  %g4.12 = call %words @move_bits(%words %g4.10, i64 1161999622361579520)
+  %g4.13 = call %words @line4(ptr %block, i64 0, i64 %row)
+  %g4.14 = lshr %words %g4.13, splat (i32 24)
+  %g4.15 = and %words %g4.14, splat (i32 63)
+  %g4.16 = sitofp %words %g4.15 to %floats
+  %g4.17 = call %words @line4(ptr %block, i64 128, i64 %row)
+  %g4.18 = lshr %words %g4.17, splat (i32 8)
+  %g4.19 = and %words %g4.18, splat (i32 63)
+  %g4.20 = sitofp %words %g4.19 to %floats
+  call void @gate.q4_k.stash(%words %g4.2, %words %g4.3, %words %g4.5, %words %g4.6, %words %g4.8, %words %g4.9, %words %g4.11, %words %g4.12, %floats %g4.16, %floats %g4.20, i64 4, ptr %own)
+  %g5.absent = icmp eq i64 %length, 5
+  br i1 %g5.absent, label %granules.done, label %g5
+g5:
+  call void asm sideeffect "", "~{memory}"()
+  %g5.1 = call %words @line4(ptr %block, i64 1536, i64 %row)
+  %g5.2 = and %words %g5.1, splat (i32 252645135)
+  %g5.3 = call %words @move_bits(%words %g5.1, i64 1161999622361579520)
+  %g5.4 = call %words @line4(ptr %block, i64 1600, i64 %row)
+  %g5.5 = and %words %g5.4, splat (i32 252645135)
+  %g5.6 = call %words @move_bits(%words %g5.4, i64 1161999622361579520)
+  %g5.7 = call %words @line4(ptr %block, i64 1664, i64 %row)
+  %g5.8 = and %words %g5.7, splat (i32 252645135)
+  %g5.9 = call %words @move_bits(%words %g5.7, i64 1161999622361579520)
+  %g5.10 = call %words @line4(ptr %block, i64 1728, i64 %row)
+  %g5.11 = and %words %g5.10, splat (i32 252645135)
+  %g5.12 = call %words @move_bits(%words %g5.10, i64 1161999622361579520)
+  %g5.13 = call %words @line4(ptr %block, i64 64, i64 %row)
+  %g5.14 = call %words @line4(ptr %block, i64 0, i64 %row)
+  %g5.15 = call %words @llvm.fshr(%words %g5.13, %words %g5.14, %words splat (i32 30))
+  %g5.16 = and %words %g5.15, splat (i32 63)
+  %g5.17 = sitofp %words %g5.16 to %floats
+  %g5.18 = call %words @line4(ptr %block, i64 128, i64 %row)
+  %g5.19 = lshr %words %g5.18, splat (i32 14)
+  %g5.20 = and %words %g5.19, splat (i32 63)
+  %g5.21 = sitofp %words %g5.20 to %floats
+  call void @gate.q4_k.stash(%words %g5.2, %words %g5.3, %words %g5.5, %words %g5.6, %words %g5.8, %words %g5.9, %words %g5.11, %words %g5.12, %floats %g5.17, %floats %g5.21, i64 5, ptr %own)
+  %g6.absent = icmp eq i64 %length, 6
+  br i1 %g6.absent, label %granules.done, label %g6
+g6:
+  call void asm sideeffect "", "~{memory}"()
+  %g6.1 = call %words @line4(ptr %block, i64 1792, i64 %row)
+  %g6.2 = and %words %g6.1, splat (i32 252645135)
+  %g6.3 = call %words @move_bits(%words %g6.1, i64 1161999622361579520)
+  %g6.4 = call %words @line4(ptr %block, i64 1856, i64 %row)
+  %g6.5 = and %words %g6.4, splat (i32 252645135)
+  %g6.6 = call %words @move_bits(%words %g6.4, i64 1161999622361579520)
+  %g6.7 = call %words @line4(ptr %block, i64 1920, i64 %row)
+  %g6.8 = and %words %g6.7, splat (i32 252645135)
+  %g6.9 = call %words @move_bits(%words %g6.7, i64 1161999622361579520)
+  %g6.10 = call %words @line4(ptr %block, i64 1984, i64 %row)
+  %g6.11 = and %words %g6.10, splat (i32 252645135)
+  %g6.12 = call %words @move_bits(%words %g6.10, i64 1161999622361579520)
+  %g6.13 = call %words @line4(ptr %block, i64 64, i64 %row)
+  %g6.14 = lshr %words %g6.13, splat (i32 4)
+  %g6.15 = and %words %g6.14, splat (i32 63)
+  %g6.16 = sitofp %words %g6.15 to %floats
+  %g6.17 = call %words @line4(ptr %block, i64 128, i64 %row)
+  %g6.18 = lshr %words %g6.17, splat (i32 20)
+  %g6.19 = and %words %g6.18, splat (i32 63)
+  %g6.20 = sitofp %words %g6.19 to %floats
+  call void @gate.q4_k.stash(%words %g6.2, %words %g6.3, %words %g6.5, %words %g6.6, %words %g6.8, %words %g6.9, %words %g6.11, %words %g6.12, %floats %g6.16, %floats %g6.20, i64 6, ptr %own)
+  %g7.absent = icmp eq i64 %length, 7
+  br i1 %g7.absent, label %granules.done, label %g7
+g7:
+  call void asm sideeffect "", "~{memory}"()
+  %g7.1 = call %words @line4(ptr %block, i64 2048, i64 %row)
+  %g7.2 = and %words %g7.1, splat (i32 252645135)
+  %g7.3 = call %words @move_bits(%words %g7.1, i64 1161999622361579520)
+  %g7.4 = call %words @line4(ptr %block, i64 2112, i64 %row)
+  %g7.5 = and %words %g7.4, splat (i32 252645135)
+  %g7.6 = call %words @move_bits(%words %g7.4, i64 1161999622361579520)
+  %g7.7 = call %words @line4(ptr %block, i64 2176, i64 %row)
+  %g7.8 = and %words %g7.7, splat (i32 252645135)
+  %g7.9 = call %words @move_bits(%words %g7.7, i64 1161999622361579520)
+  %g7.10 = call %words @line4(ptr %block, i64 2240, i64 %row)
+  %g7.11 = and %words %g7.10, splat (i32 252645135)
+  %g7.12 = call %words @move_bits(%words %g7.10, i64 1161999622361579520)
+  %g7.13 = call %words @line4(ptr %block, i64 64, i64 %row)
+  %g7.14 = lshr %words %g7.13, splat (i32 10)
+  %g7.15 = and %words %g7.14, splat (i32 63)
+  %g7.16 = sitofp %words %g7.15 to %floats
+  %g7.17 = call %words @line4(ptr %block, i64 128, i64 %row)
+  %g7.18 = lshr %words %g7.17, splat (i32 26)
+  %g7.19 = sitofp %words %g7.18 to %floats
+  call void @gate.q4_k.stash(%words %g7.2, %words %g7.3, %words %g7.5, %words %g7.6, %words %g7.8, %words %g7.9, %words %g7.11, %words %g7.12, %floats %g7.16, %floats %g7.19, i64 7, ptr %own)
+  br label %granules.done
+granules.done:
+  %block.1 = call %words @line4(ptr %block, i64 192, i64 %row)
+  %block.2 = trunc %words %block.1 to %halves
+  %block.3 = call %floats @from_half(%halves %block.2)
+  %block.4 = lshr %words %block.1, splat (i32 16)
+  %block.5 = trunc %words %block.4 to %halves
+  %block.6 = call %floats @from_half(%halves %block.5)
+
+  %field0 = getelementptr [1 x i8], ptr %own, i64 5120
+  store %floats %block.3, ptr %field0
+  %field1 = getelementptr [1 x i8], ptr %own, i64 5184
+  store %floats %block.6, ptr %field1
+  br label %v.latch
+v.latch:
+  %v.next = add nuw nsw i64 %v, 1
+  %v.more = icmp ult i64 %v.next, 2
+  br i1 %v.more, label %v.body, label %v.done, !llvm.loop !0
+v.done:
+  %cursor = getelementptr [4608 x i8], ptr %ahead, i64 %b
+  %whole = udiv i64 %count, 4
+  %served = mul i64 %whole, 4
+  %rest = sub i64 %count, %served
+  %whole.none = icmp eq i64 %whole, 0
+  br i1 %whole.none, label %whole.i.done, label %whole.some
+whole.some:
+  br label %whole.i.enter
+whole.i.enter:
+  br label %whole.i.body
+whole.i.body:
+  %whole.i = phi i64 [0, %whole.i.enter], [%whole.i.next, %whole.i.latch]
+  %whole.within = mul i64 %whole.i, 4
+  %whole.first = add i64 %whole.within, 0
+  call void @gate.q4_k.block4(ptr %stash, i64 %first, i64 %length, ptr %cursor, i64 %share, i64 %whole.first, ptr %inputs, ptr %totals, i64 %totals.stride)
+  br label %whole.i.latch
+whole.i.latch:
+  %whole.i.next = add nuw nsw i64 %whole.i, 1
+  %whole.i.more = icmp ult i64 %whole.i.next, %whole
+  br i1 %whole.i.more, label %whole.i.body, label %whole.i.done, !llvm.loop !0
+whole.i.done:
+  %rest.none = icmp eq i64 %rest, 0
+  br i1 %rest.none, label %rest.i.done, label %rest.some
+rest.some:
+  br label %rest.i.enter
+rest.i.enter:
+  br label %rest.i.body
+rest.i.body:
+  %rest.i = phi i64 [0, %rest.i.enter], [%rest.i.next, %rest.i.latch]
+  %rest.within = mul i64 %rest.i, 1
+  %rest.first = add i64 %rest.within, %served
+  call void @gate.q4_k.block1(ptr %stash, i64 %first, i64 %length, ptr %cursor, i64 %share, i64 %rest.first, ptr %inputs, ptr %totals, i64 %totals.stride)
+  br label %rest.i.latch
+rest.i.latch:
+  %rest.i.next = add nuw nsw i64 %rest.i, 1
+  %rest.i.more = icmp ult i64 %rest.i.next, %rest
+  br i1 %rest.i.more, label %rest.i.body, label %rest.i.done, !llvm.loop !0
+rest.i.done:
+  br label %b.latch
+b.latch:
+  %b.next = add nuw nsw i64 %b, 1
+  %b.more = icmp ult i64 %b.next, %blocks
+  br i1 %b.more, label %b.body, label %b.done, !llvm.loop !0
+b.done:
   ret void
 }
 
@@ -1317,15 +2226,17 @@ define internal %floats @activation(%floats %input0, %floats %input1) alwaysinli
 }
 
 
-; Adds to the routes' totals the products of one block of a tile with their rests.
-define internal void @vector.gate.block_rests(ptr %tile, i64 %b, ptr %inputs, i64 %count, ptr noalias %totals) noinline #0 {
+; Adds to the routes' totals the products of a block's `wanted` granules with their rests.
+define internal void @vector.gate.block_rests(ptr %tile, i64 %b, i8 %wanted, ptr %inputs, i64 %count, ptr noalias %totals) noinline #0 {
   %listed = alloca [64 x ptr]
   %owners = alloca [64 x ptr]
   %products = alloca [64 x <16 x float>], align 64
   %found.at = alloca i64
   store i64 0, ptr %found.at
   %stride = mul i64 64, 1
-  %marks.offset = mul i64 %stride, 128
+  %marks.line = mul i64 %stride, 128
+  %byte = and i64 %b, 63
+  %marks.offset = add i64 %marks.line, %byte
   %first = mul i64 %b, 8
   %left = sub i64 64, %first
   %length = call i64 @llvm.umin(i64 %left, i64 8)
@@ -1339,8 +2250,8 @@ r.body:
   %input.at = getelementptr [8 x i8], ptr %inputs, i64 %r
   %input = load ptr, ptr %input.at, align 1
   %marks.at = getelementptr [1 x i8], ptr %input, i64 %marks.offset
-  %marks = load i64, ptr %marks.at, align 1
-  %marked = call i1 @is_marked(i64 %marks, i64 %b)
+  %marks = load i8, ptr %marks.at, align 1
+  %marked = icmp ne i8 %marks, 0
   br i1 %marked, label %list, label %r.latch
 list:
   %n = load i64, ptr %found.at
@@ -1361,7 +2272,7 @@ r.done:
   %found = load i64, ptr %found.at
   %block = getelementptr [2304 x i8], ptr %tile, i64 %b
   ; It prefetches this same block, which is in the cache.
-  call void @gate.q4_k(ptr %block, i64 %length, ptr %block, i64 0, ptr %listed, i64 %found, ptr %products)
+  call void @gate.q4_k.many(ptr %block, i64 %length, ptr %block, i64 0, ptr %listed, i64 %found, ptr %products, i8 %wanted)
   br label %k.enter
 k.enter:
   br label %k.body
@@ -1383,10 +2294,10 @@ k.done:
   ret void
 }
 
-; totals[i] = the tile's 16 rows times the rest of inputs[i]. Only the marked blocks are multiplied.
+; totals[i] = the tile's 16 rows times the rest of inputs[i]. Only the marked granules are multiplied.
 define internal void @vector.gate.rests(ptr %tile, ptr %inputs, i64 %count, ptr noalias %totals) noinline #0 {
-  %any.at = alloca i64
-  store i64 0, ptr %any.at
+  %any.at = alloca <1 x i64>
+  store <1 x i64> zeroinitializer, ptr %any.at
   %marks.offset = mul i64 8192, 1
   br label %r.enter
 r.enter:
@@ -1398,18 +2309,19 @@ r.body:
   %input.at = getelementptr [8 x i8], ptr %inputs, i64 %r
   %input = load ptr, ptr %input.at, align 1
   %marks.at = getelementptr [1 x i8], ptr %input, i64 %marks.offset
-  %marks = load i64, ptr %marks.at, align 1
-  %before = load i64, ptr %any.at
-  %after = or i64 %before, %marks
-  store i64 %after, ptr %any.at
+  %marks = load <1 x i64>, ptr %marks.at, align 1
+  %before = load <1 x i64>, ptr %any.at
+  %after = or <1 x i64> %before, %marks
+  store <1 x i64> %after, ptr %any.at
   br label %r.latch
 r.latch:
   %r.next = add nuw nsw i64 %r, 1
   %r.more = icmp ult i64 %r.next, %count
   br i1 %r.more, label %r.body, label %r.done, !llvm.loop !0
 r.done:
-  %any = load i64, ptr %any.at
-  %none = icmp eq i64 %any, 0
+  %any = load <1 x i64>, ptr %any.at
+  %bits = call i64 @llvm.vector.reduce.or(<1 x i64> %any)
+  %none = icmp eq i64 %bits, 0
   br i1 %none, label %b.done, label %some
 some:
   br label %b.enter
@@ -1417,10 +2329,13 @@ b.enter:
   br label %b.body
 b.body:
   %b = phi i64 [0, %b.enter], [%b.next, %b.latch]
-  %marked = call i1 @is_marked(i64 %any, i64 %b)
+  %byte = and i64 %b, 63
+  %wanted.at = getelementptr [1 x i8], ptr %any.at, i64 %byte
+  %wanted = load i8, ptr %wanted.at, align 1
+  %marked = icmp ne i8 %wanted, 0
   br i1 %marked, label %multiply, label %b.latch
 multiply:
-  call void @vector.gate.block_rests(ptr %tile, i64 %b, ptr %inputs, i64 %count, ptr %totals)
+  call void @vector.gate.block_rests(ptr %tile, i64 %b, i8 %wanted, ptr %inputs, i64 %count, ptr %totals)
   br label %b.latch
 b.latch:
   %b.next = add nuw nsw i64 %b, 1
@@ -1430,15 +2345,17 @@ b.done:
   ret void
 }
 
-; Adds to the routes' totals the products of one block of a tile with their rests.
-define internal void @vector.up.block_rests(ptr %tile, i64 %b, ptr %inputs, i64 %count, ptr noalias %totals) noinline #0 {
+; Adds to the routes' totals the products of a block's `wanted` granules with their rests.
+define internal void @vector.up.block_rests(ptr %tile, i64 %b, i8 %wanted, ptr %inputs, i64 %count, ptr noalias %totals) noinline #0 {
   %listed = alloca [64 x ptr]
   %owners = alloca [64 x ptr]
   %products = alloca [64 x <16 x float>], align 64
   %found.at = alloca i64
   store i64 0, ptr %found.at
   %stride = mul i64 64, 1
-  %marks.offset = mul i64 %stride, 128
+  %marks.line = mul i64 %stride, 128
+  %byte = and i64 %b, 63
+  %marks.offset = add i64 %marks.line, %byte
   %first = mul i64 %b, 8
   %left = sub i64 64, %first
   %length = call i64 @llvm.umin(i64 %left, i64 8)
@@ -1452,8 +2369,8 @@ r.body:
   %input.at = getelementptr [8 x i8], ptr %inputs, i64 %r
   %input = load ptr, ptr %input.at, align 1
   %marks.at = getelementptr [1 x i8], ptr %input, i64 %marks.offset
-  %marks = load i64, ptr %marks.at, align 1
-  %marked = call i1 @is_marked(i64 %marks, i64 %b)
+  %marks = load i8, ptr %marks.at, align 1
+  %marked = icmp ne i8 %marks, 0
   br i1 %marked, label %list, label %r.latch
 list:
   %n = load i64, ptr %found.at
@@ -1474,7 +2391,7 @@ r.done:
   %found = load i64, ptr %found.at
   %block = getelementptr [2304 x i8], ptr %tile, i64 %b
   ; It prefetches this same block, which is in the cache.
-  call void @gate.q4_k(ptr %block, i64 %length, ptr %block, i64 0, ptr %listed, i64 %found, ptr %products)
+  call void @gate.q4_k.many(ptr %block, i64 %length, ptr %block, i64 0, ptr %listed, i64 %found, ptr %products, i8 %wanted)
   br label %k.enter
 k.enter:
   br label %k.body
@@ -1496,10 +2413,10 @@ k.done:
   ret void
 }
 
-; totals[i] = the tile's 16 rows times the rest of inputs[i]. Only the marked blocks are multiplied.
+; totals[i] = the tile's 16 rows times the rest of inputs[i]. Only the marked granules are multiplied.
 define internal void @vector.up.rests(ptr %tile, ptr %inputs, i64 %count, ptr noalias %totals) noinline #0 {
-  %any.at = alloca i64
-  store i64 0, ptr %any.at
+  %any.at = alloca <1 x i64>
+  store <1 x i64> zeroinitializer, ptr %any.at
   %marks.offset = mul i64 8192, 1
   br label %r.enter
 r.enter:
@@ -1511,18 +2428,19 @@ r.body:
   %input.at = getelementptr [8 x i8], ptr %inputs, i64 %r
   %input = load ptr, ptr %input.at, align 1
   %marks.at = getelementptr [1 x i8], ptr %input, i64 %marks.offset
-  %marks = load i64, ptr %marks.at, align 1
-  %before = load i64, ptr %any.at
-  %after = or i64 %before, %marks
-  store i64 %after, ptr %any.at
+  %marks = load <1 x i64>, ptr %marks.at, align 1
+  %before = load <1 x i64>, ptr %any.at
+  %after = or <1 x i64> %before, %marks
+  store <1 x i64> %after, ptr %any.at
   br label %r.latch
 r.latch:
   %r.next = add nuw nsw i64 %r, 1
   %r.more = icmp ult i64 %r.next, %count
   br i1 %r.more, label %r.body, label %r.done, !llvm.loop !0
 r.done:
-  %any = load i64, ptr %any.at
-  %none = icmp eq i64 %any, 0
+  %any = load <1 x i64>, ptr %any.at
+  %bits = call i64 @llvm.vector.reduce.or(<1 x i64> %any)
+  %none = icmp eq i64 %bits, 0
   br i1 %none, label %b.done, label %some
 some:
   br label %b.enter
@@ -1530,10 +2448,13 @@ b.enter:
   br label %b.body
 b.body:
   %b = phi i64 [0, %b.enter], [%b.next, %b.latch]
-  %marked = call i1 @is_marked(i64 %any, i64 %b)
+  %byte = and i64 %b, 63
+  %wanted.at = getelementptr [1 x i8], ptr %any.at, i64 %byte
+  %wanted = load i8, ptr %wanted.at, align 1
+  %marked = icmp ne i8 %wanted, 0
   br i1 %marked, label %multiply, label %b.latch
 multiply:
-  call void @vector.up.block_rests(ptr %tile, i64 %b, ptr %inputs, i64 %count, ptr %totals)
+  call void @vector.up.block_rests(ptr %tile, i64 %b, i8 %wanted, ptr %inputs, i64 %count, ptr %totals)
   br label %b.latch
 b.latch:
   %b.next = add nuw nsw i64 %b, 1
@@ -1564,7 +2485,7 @@ define void @vector_prepare(ptr %args) #0 {
   %up.input.at = getelementptr [1 x i8], ptr %up.input.route, i64 16
   %up.input = load ptr, ptr %up.input.at, align 1
   %up.marks = getelementptr [128 x i8], ptr %up.input, i64 %plane.lines
-  store i64 0, ptr %up.marks
+  store <64 x i8> zeroinitializer, ptr %up.marks, align 64
   br label %granule.enter
 granule.enter:
   br label %granule.body
@@ -1572,7 +2493,9 @@ granule.body:
   %granule = phi i64 [0, %granule.enter], [%granule.next, %granule.latch]
   %position = mul i64 %granule, 1
   %block = lshr i64 %granule, 3
-  %bit = and i64 %block, 63
+  %byte = and i64 %block, 63
+  %bit = trunc i64 %granule to i3
+  %place = zext i3 %bit to i8
   %up.x.at = getelementptr [128 x i8], ptr %x, i64 %granule
   %up.x = load <32 x float>, ptr %up.x.at, align 1
   %up.weighted = fmul <32 x float> %up.x, splat (float 1.0)
@@ -1581,11 +2504,12 @@ granule.body:
   call void @encode.int8.groups1.offset0(ptr %values, ptr %up.encoded)
   %up.rest = getelementptr [64 x i8], ptr %up.encoded, i64 %plane.lines
   %up.coarse = call i1 @encode.int8.groups1.offset0.rest(ptr %values, ptr %up.encoded, ptr %up.rest)
-  %up.flag = zext i1 %up.coarse to i64
-  %up.mark = shl i64 %up.flag, %bit
-  %up.before = load i64, ptr %up.marks
-  %up.after = or i64 %up.before, %up.mark
-  store i64 %up.after, ptr %up.marks
+  %up.flag = zext i1 %up.coarse to i8
+  %up.mark = shl i8 %up.flag, %place
+  %up.before.at = getelementptr [1 x i8], ptr %up.marks, i64 %byte
+  %up.before = load i8, ptr %up.before.at, align 1
+  %up.after = or i8 %up.before, %up.mark
+  store i8 %up.after, ptr %up.before.at
   br label %granule.latch
 granule.latch:
   %granule.next = add nuw nsw i64 %granule, 1
@@ -1866,6 +2790,592 @@ v.body:
 v.latch:
   %v.next = add nuw nsw i64 %v, 1
   %v.more = icmp ult i64 %v.next, 1
+  br i1 %v.more, label %v.body, label %v.done, !llvm.loop !0
+v.done:
+  br label %r.latch
+r.latch:
+  %r.next = add nuw nsw i64 %r, 1
+  %r.more = icmp ult i64 %r.next, %count
+  br i1 %r.more, label %r.body, label %r.done, !llvm.loop !0
+r.done:
+  br label %turn.latch
+turn.latch:
+  %turn.next = add nuw nsw i64 %turn, 1
+  %turn.more = icmp ult i64 %turn.next, %turns
+  br i1 %turn.more, label %turn.body, label %turn.done, !llvm.loop !0
+turn.done:
+  ret void
+}
+
+
+; Adds to the routes' totals the products of a block's `wanted` granules with their rests.
+define internal void @blocked.gate.block_rests(ptr %tile, i64 %b, i8 %wanted, ptr %inputs, i64 %count, ptr noalias %totals) noinline #0 {
+  %listed = alloca [64 x ptr]
+  %owners = alloca [64 x ptr]
+  %products = alloca [64 x <16 x float>], align 64
+  %found.at = alloca i64
+  store i64 0, ptr %found.at
+  %stride = mul i64 64, 1
+  %marks.line = mul i64 %stride, 128
+  %byte = and i64 %b, 63
+  %marks.offset = add i64 %marks.line, %byte
+  %first = mul i64 %b, 8
+  %left = sub i64 64, %first
+  %length = call i64 @llvm.umin(i64 %left, i64 8)
+  %rest.line = add i64 %first, 64
+  %rest.offset = mul i64 %rest.line, %stride
+  br label %r.enter
+r.enter:
+  br label %r.body
+r.body:
+  %r = phi i64 [0, %r.enter], [%r.next, %r.latch]
+  %input.at = getelementptr [8 x i8], ptr %inputs, i64 %r
+  %input = load ptr, ptr %input.at, align 1
+  %marks.at = getelementptr [1 x i8], ptr %input, i64 %marks.offset
+  %marks = load i8, ptr %marks.at, align 1
+  %marked = icmp ne i8 %marks, 0
+  br i1 %marked, label %list, label %r.latch
+list:
+  %n = load i64, ptr %found.at
+  %rest = getelementptr [1 x i8], ptr %input, i64 %rest.offset
+  %entry = getelementptr [8 x i8], ptr %listed, i64 %n
+  store ptr %rest, ptr %entry
+  %own = getelementptr [64 x i8], ptr %totals, i64 %r
+  %owner = getelementptr [8 x i8], ptr %owners, i64 %n
+  store ptr %own, ptr %owner
+  %more = add i64 %n, 1
+  store i64 %more, ptr %found.at
+  br label %r.latch
+r.latch:
+  %r.next = add nuw nsw i64 %r, 1
+  %r.more = icmp ult i64 %r.next, %count
+  br i1 %r.more, label %r.body, label %r.done, !llvm.loop !0
+r.done:
+  %found = load i64, ptr %found.at
+  %block = getelementptr [2304 x i8], ptr %tile, i64 %b
+  ; It prefetches this same block, which is in the cache.
+  call void @gate.q4_k.many(ptr %block, i64 %length, ptr %block, i64 0, ptr %listed, i64 %found, ptr %products, i8 %wanted)
+  br label %k.enter
+k.enter:
+  br label %k.body
+k.body:
+  %k = phi i64 [0, %k.enter], [%k.next, %k.latch]
+  %target.at = getelementptr [8 x i8], ptr %owners, i64 %k
+  %target = load ptr, ptr %target.at, align 1
+  %product.at = getelementptr [64 x i8], ptr %products, i64 %k
+  %product = load <16 x float>, ptr %product.at, align 1
+  %before = load <16 x float>, ptr %target
+  %after = fadd <16 x float> %before, %product
+  store <16 x float> %after, ptr %target
+  br label %k.latch
+k.latch:
+  %k.next = add nuw nsw i64 %k, 1
+  %k.more = icmp ult i64 %k.next, %found
+  br i1 %k.more, label %k.body, label %k.done, !llvm.loop !0
+k.done:
+  ret void
+}
+
+; totals[i] = the tile's 16 rows times the rest of inputs[i]. Only the marked granules are multiplied.
+define internal void @blocked.gate.rests(ptr %tile, ptr %inputs, i64 %count, ptr noalias %totals) noinline #0 {
+  %any.at = alloca <1 x i64>
+  store <1 x i64> zeroinitializer, ptr %any.at
+  %marks.offset = mul i64 8192, 1
+  br label %r.enter
+r.enter:
+  br label %r.body
+r.body:
+  %r = phi i64 [0, %r.enter], [%r.next, %r.latch]
+  %total = getelementptr [64 x i8], ptr %totals, i64 %r
+  store <16 x float> zeroinitializer, ptr %total, align 64
+  %input.at = getelementptr [8 x i8], ptr %inputs, i64 %r
+  %input = load ptr, ptr %input.at, align 1
+  %marks.at = getelementptr [1 x i8], ptr %input, i64 %marks.offset
+  %marks = load <1 x i64>, ptr %marks.at, align 1
+  %before = load <1 x i64>, ptr %any.at
+  %after = or <1 x i64> %before, %marks
+  store <1 x i64> %after, ptr %any.at
+  br label %r.latch
+r.latch:
+  %r.next = add nuw nsw i64 %r, 1
+  %r.more = icmp ult i64 %r.next, %count
+  br i1 %r.more, label %r.body, label %r.done, !llvm.loop !0
+r.done:
+  %any = load <1 x i64>, ptr %any.at
+  %bits = call i64 @llvm.vector.reduce.or(<1 x i64> %any)
+  %none = icmp eq i64 %bits, 0
+  br i1 %none, label %b.done, label %some
+some:
+  br label %b.enter
+b.enter:
+  br label %b.body
+b.body:
+  %b = phi i64 [0, %b.enter], [%b.next, %b.latch]
+  %byte = and i64 %b, 63
+  %wanted.at = getelementptr [1 x i8], ptr %any.at, i64 %byte
+  %wanted = load i8, ptr %wanted.at, align 1
+  %marked = icmp ne i8 %wanted, 0
+  br i1 %marked, label %multiply, label %b.latch
+multiply:
+  call void @blocked.gate.block_rests(ptr %tile, i64 %b, i8 %wanted, ptr %inputs, i64 %count, ptr %totals)
+  br label %b.latch
+b.latch:
+  %b.next = add nuw nsw i64 %b, 1
+  %b.more = icmp ult i64 %b.next, 8
+  br i1 %b.more, label %b.body, label %b.done, !llvm.loop !0
+b.done:
+  ret void
+}
+
+; Adds to the routes' totals the products of a block's `wanted` granules with their rests.
+define internal void @blocked.up.block_rests(ptr %tile, i64 %b, i8 %wanted, ptr %inputs, i64 %count, ptr noalias %totals) noinline #0 {
+  %listed = alloca [64 x ptr]
+  %owners = alloca [64 x ptr]
+  %products = alloca [64 x <16 x float>], align 64
+  %found.at = alloca i64
+  store i64 0, ptr %found.at
+  %stride = mul i64 64, 1
+  %marks.line = mul i64 %stride, 128
+  %byte = and i64 %b, 63
+  %marks.offset = add i64 %marks.line, %byte
+  %first = mul i64 %b, 8
+  %left = sub i64 64, %first
+  %length = call i64 @llvm.umin(i64 %left, i64 8)
+  %rest.line = add i64 %first, 64
+  %rest.offset = mul i64 %rest.line, %stride
+  br label %r.enter
+r.enter:
+  br label %r.body
+r.body:
+  %r = phi i64 [0, %r.enter], [%r.next, %r.latch]
+  %input.at = getelementptr [8 x i8], ptr %inputs, i64 %r
+  %input = load ptr, ptr %input.at, align 1
+  %marks.at = getelementptr [1 x i8], ptr %input, i64 %marks.offset
+  %marks = load i8, ptr %marks.at, align 1
+  %marked = icmp ne i8 %marks, 0
+  br i1 %marked, label %list, label %r.latch
+list:
+  %n = load i64, ptr %found.at
+  %rest = getelementptr [1 x i8], ptr %input, i64 %rest.offset
+  %entry = getelementptr [8 x i8], ptr %listed, i64 %n
+  store ptr %rest, ptr %entry
+  %own = getelementptr [64 x i8], ptr %totals, i64 %r
+  %owner = getelementptr [8 x i8], ptr %owners, i64 %n
+  store ptr %own, ptr %owner
+  %more = add i64 %n, 1
+  store i64 %more, ptr %found.at
+  br label %r.latch
+r.latch:
+  %r.next = add nuw nsw i64 %r, 1
+  %r.more = icmp ult i64 %r.next, %count
+  br i1 %r.more, label %r.body, label %r.done, !llvm.loop !0
+r.done:
+  %found = load i64, ptr %found.at
+  %block = getelementptr [2304 x i8], ptr %tile, i64 %b
+  ; It prefetches this same block, which is in the cache.
+  call void @gate.q4_k.many(ptr %block, i64 %length, ptr %block, i64 0, ptr %listed, i64 %found, ptr %products, i8 %wanted)
+  br label %k.enter
+k.enter:
+  br label %k.body
+k.body:
+  %k = phi i64 [0, %k.enter], [%k.next, %k.latch]
+  %target.at = getelementptr [8 x i8], ptr %owners, i64 %k
+  %target = load ptr, ptr %target.at, align 1
+  %product.at = getelementptr [64 x i8], ptr %products, i64 %k
+  %product = load <16 x float>, ptr %product.at, align 1
+  %before = load <16 x float>, ptr %target
+  %after = fadd <16 x float> %before, %product
+  store <16 x float> %after, ptr %target
+  br label %k.latch
+k.latch:
+  %k.next = add nuw nsw i64 %k, 1
+  %k.more = icmp ult i64 %k.next, %found
+  br i1 %k.more, label %k.body, label %k.done, !llvm.loop !0
+k.done:
+  ret void
+}
+
+; totals[i] = the tile's 16 rows times the rest of inputs[i]. Only the marked granules are multiplied.
+define internal void @blocked.up.rests(ptr %tile, ptr %inputs, i64 %count, ptr noalias %totals) noinline #0 {
+  %any.at = alloca <1 x i64>
+  store <1 x i64> zeroinitializer, ptr %any.at
+  %marks.offset = mul i64 8192, 1
+  br label %r.enter
+r.enter:
+  br label %r.body
+r.body:
+  %r = phi i64 [0, %r.enter], [%r.next, %r.latch]
+  %total = getelementptr [64 x i8], ptr %totals, i64 %r
+  store <16 x float> zeroinitializer, ptr %total, align 64
+  %input.at = getelementptr [8 x i8], ptr %inputs, i64 %r
+  %input = load ptr, ptr %input.at, align 1
+  %marks.at = getelementptr [1 x i8], ptr %input, i64 %marks.offset
+  %marks = load <1 x i64>, ptr %marks.at, align 1
+  %before = load <1 x i64>, ptr %any.at
+  %after = or <1 x i64> %before, %marks
+  store <1 x i64> %after, ptr %any.at
+  br label %r.latch
+r.latch:
+  %r.next = add nuw nsw i64 %r, 1
+  %r.more = icmp ult i64 %r.next, %count
+  br i1 %r.more, label %r.body, label %r.done, !llvm.loop !0
+r.done:
+  %any = load <1 x i64>, ptr %any.at
+  %bits = call i64 @llvm.vector.reduce.or(<1 x i64> %any)
+  %none = icmp eq i64 %bits, 0
+  br i1 %none, label %b.done, label %some
+some:
+  br label %b.enter
+b.enter:
+  br label %b.body
+b.body:
+  %b = phi i64 [0, %b.enter], [%b.next, %b.latch]
+  %byte = and i64 %b, 63
+  %wanted.at = getelementptr [1 x i8], ptr %any.at, i64 %byte
+  %wanted = load i8, ptr %wanted.at, align 1
+  %marked = icmp ne i8 %wanted, 0
+  br i1 %marked, label %multiply, label %b.latch
+multiply:
+  call void @blocked.up.block_rests(ptr %tile, i64 %b, i8 %wanted, ptr %inputs, i64 %count, ptr %totals)
+  br label %b.latch
+b.latch:
+  %b.next = add nuw nsw i64 %b, 1
+  %b.more = icmp ult i64 %b.next, 8
+  br i1 %b.more, label %b.body, label %b.done, !llvm.loop !0
+b.done:
+  ret void
+}
+
+; Encodes the first route's token for gate and up.
+define void @blocked_prepare(ptr %args) #0 {
+  %record.at = getelementptr [1 x i8], ptr %args, i64 0
+  %record = load ptr, ptr %record.at, align 1
+  %piece.at = getelementptr [1 x i8], ptr %args, i64 8
+  %piece = load i64, ptr %piece.at, align 1
+  %next.at = getelementptr [1 x i8], ptr %args, i64 16
+  %next = load ptr, ptr %next.at, align 1
+  %routes.at = getelementptr [1 x i8], ptr %args, i64 24
+  %routes = load ptr, ptr %routes.at, align 1
+  %count.at = getelementptr [1 x i8], ptr %args, i64 32
+  %count = load i64, ptr %count.at, align 1
+  %values = alloca <32 x float>
+  %x.route = getelementptr [48 x i8], ptr %routes, i64 0
+  %x.at = getelementptr [1 x i8], ptr %x.route, i64 0
+  %x = load ptr, ptr %x.at, align 1
+  %plane.lines = mul i64 64, 1
+  %up.input.route = getelementptr [48 x i8], ptr %routes, i64 0
+  %up.input.at = getelementptr [1 x i8], ptr %up.input.route, i64 16
+  %up.input = load ptr, ptr %up.input.at, align 1
+  %up.marks = getelementptr [128 x i8], ptr %up.input, i64 %plane.lines
+  store <64 x i8> zeroinitializer, ptr %up.marks, align 64
+  br label %granule.enter
+granule.enter:
+  br label %granule.body
+granule.body:
+  %granule = phi i64 [0, %granule.enter], [%granule.next, %granule.latch]
+  %position = mul i64 %granule, 1
+  %block = lshr i64 %granule, 3
+  %byte = and i64 %block, 63
+  %bit = trunc i64 %granule to i3
+  %place = zext i3 %bit to i8
+  %up.x.at = getelementptr [128 x i8], ptr %x, i64 %granule
+  %up.x = load <32 x float>, ptr %up.x.at, align 1
+  %up.weighted = fmul <32 x float> %up.x, splat (float 1.0)
+  store <32 x float> %up.weighted, ptr %values
+  %up.encoded = getelementptr [64 x i8], ptr %up.input, i64 %position
+  call void @encode.int8.groups1.offset0(ptr %values, ptr %up.encoded)
+  %up.rest = getelementptr [64 x i8], ptr %up.encoded, i64 %plane.lines
+  %up.coarse = call i1 @encode.int8.groups1.offset0.rest(ptr %values, ptr %up.encoded, ptr %up.rest)
+  %up.flag = zext i1 %up.coarse to i8
+  %up.mark = shl i8 %up.flag, %place
+  %up.before.at = getelementptr [1 x i8], ptr %up.marks, i64 %byte
+  %up.before = load i8, ptr %up.before.at, align 1
+  %up.after = or i8 %up.before, %up.mark
+  store i8 %up.after, ptr %up.before.at
+  br label %granule.latch
+granule.latch:
+  %granule.next = add nuw nsw i64 %granule, 1
+  %granule.more = icmp ult i64 %granule.next, 64
+  br i1 %granule.more, label %granule.body, label %granule.done, !llvm.loop !0
+granule.done:
+  ret void
+}
+
+; A piece is 32 rows of gate and up, which make one granule of each route's input to the down matrix.
+define void @blocked_gate_up(ptr %args) #0 {
+  %record.at = getelementptr [1 x i8], ptr %args, i64 0
+  %record = load ptr, ptr %record.at, align 1
+  %piece.at = getelementptr [1 x i8], ptr %args, i64 8
+  %piece = load i64, ptr %piece.at, align 1
+  %next.at = getelementptr [1 x i8], ptr %args, i64 16
+  %next = load ptr, ptr %next.at, align 1
+  %routes.at = getelementptr [1 x i8], ptr %args, i64 24
+  %routes = load ptr, ptr %routes.at, align 1
+  %count.at = getelementptr [1 x i8], ptr %args, i64 32
+  %count = load i64, ptr %count.at, align 1
+  %values = alloca <32 x float>
+  %gate.inputs = alloca [64 x ptr]
+  %gate.totals = alloca [128 x <16 x float>], align 64
+  %gate.rest.totals = alloca [128 x <16 x float>], align 64
+  %gate.count = mul i64 %count, 1
+  %up.inputs = alloca [64 x ptr]
+  %up.totals = alloca [128 x <16 x float>], align 64
+  %up.rest.totals = alloca [128 x <16 x float>], align 64
+  %up.count = mul i64 %count, 1
+  br label %gate.i.enter
+gate.i.enter:
+  br label %gate.i.body
+gate.i.body:
+  %gate.i = phi i64 [0, %gate.i.enter], [%gate.i.next, %gate.i.latch]
+  %gate.route = udiv i64 %gate.i, 1
+  %gate.plane = urem i64 %gate.i, 1
+  %gate.planes.route = getelementptr [48 x i8], ptr %routes, i64 %gate.route
+  %gate.planes.at = getelementptr [1 x i8], ptr %gate.planes.route, i64 8
+  %gate.planes = load ptr, ptr %gate.planes.at, align 1
+  %gate.input = getelementptr [64 x i8], ptr %gate.planes, i64 %gate.plane
+  %gate.listed = getelementptr [8 x i8], ptr %gate.inputs, i64 %gate.i
+  store ptr %gate.input, ptr %gate.listed
+  br label %gate.i.latch
+gate.i.latch:
+  %gate.i.next = add nuw nsw i64 %gate.i, 1
+  %gate.i.more = icmp ult i64 %gate.i.next, %gate.count
+  br i1 %gate.i.more, label %gate.i.body, label %gate.i.done, !llvm.loop !0
+gate.i.done:
+  br label %up.i.enter
+up.i.enter:
+  br label %up.i.body
+up.i.body:
+  %up.i = phi i64 [0, %up.i.enter], [%up.i.next, %up.i.latch]
+  %up.route = udiv i64 %up.i, 1
+  %up.plane = urem i64 %up.i, 1
+  %up.planes.route = getelementptr [48 x i8], ptr %routes, i64 %up.route
+  %up.planes.at = getelementptr [1 x i8], ptr %up.planes.route, i64 16
+  %up.planes = load ptr, ptr %up.planes.at, align 1
+  %up.input = getelementptr [64 x i8], ptr %up.planes, i64 %up.plane
+  %up.listed = getelementptr [8 x i8], ptr %up.inputs, i64 %up.i
+  store ptr %up.input, ptr %up.listed
+  br label %up.i.latch
+up.i.latch:
+  %up.i.next = add nuw nsw i64 %up.i, 1
+  %up.i.more = icmp ult i64 %up.i.next, %up.count
+  br i1 %up.i.more, label %up.i.body, label %up.i.done, !llvm.loop !0
+up.i.done:
+  %first.tile = mul i64 %piece, 2
+  %second.tile = add i64 %first.tile, 1
+  %second = getelementptr [36864 x i8], ptr %record, i64 %second.tile
+  %tile = freeze i64 %first.tile
+  %gate.tiles = getelementptr [1 x i8], ptr %record, i64 0
+  %gate.pair = getelementptr [36864 x i8], ptr %gate.tiles, i64 %tile
+  %gate.ahead = getelementptr [1 x i8], ptr %next, i64 0
+  call void @gate.q4_k.blocked(ptr %gate.pair, i64 36864, i64 64, ptr %gate.ahead, ptr %gate.inputs, i64 %gate.count, ptr %gate.totals, i64 4096)
+  br label %gate.half.enter
+gate.half.enter:
+  br label %gate.half.body
+gate.half.body:
+  %gate.half = phi i64 [0, %gate.half.enter], [%gate.half.next, %gate.half.latch]
+  %gate.tile = getelementptr [36864 x i8], ptr %gate.pair, i64 %gate.half
+  %gate.rest.slot = getelementptr [4096 x i8], ptr %gate.rest.totals, i64 %gate.half
+  call void @blocked.gate.rests(ptr %gate.tile, ptr %gate.inputs, i64 %count, ptr %gate.rest.slot)
+  br label %gate.half.latch
+gate.half.latch:
+  %gate.half.next = add nuw nsw i64 %gate.half, 1
+  %gate.half.more = icmp ult i64 %gate.half.next, 2
+  br i1 %gate.half.more, label %gate.half.body, label %gate.half.done, !llvm.loop !0
+gate.half.done:
+  %up.tiles = getelementptr [1 x i8], ptr %record, i64 18432
+  %up.pair = getelementptr [36864 x i8], ptr %up.tiles, i64 %tile
+  %up.ahead = getelementptr [1 x i8], ptr %next, i64 36864
+  call void @gate.q4_k.blocked(ptr %up.pair, i64 36864, i64 64, ptr %up.ahead, ptr %up.inputs, i64 %up.count, ptr %up.totals, i64 4096)
+  br label %up.half.enter
+up.half.enter:
+  br label %up.half.body
+up.half.body:
+  %up.half = phi i64 [0, %up.half.enter], [%up.half.next, %up.half.latch]
+  %up.tile = getelementptr [36864 x i8], ptr %up.pair, i64 %up.half
+  %up.rest.slot = getelementptr [4096 x i8], ptr %up.rest.totals, i64 %up.half
+  call void @blocked.up.rests(ptr %up.tile, ptr %up.inputs, i64 %count, ptr %up.rest.slot)
+  br label %up.half.latch
+up.half.latch:
+  %up.half.next = add nuw nsw i64 %up.half, 1
+  %up.half.more = icmp ult i64 %up.half.next, 2
+  br i1 %up.half.more, label %up.half.body, label %up.half.done, !llvm.loop !0
+up.half.done:
+  %position = mul i64 %piece, 1
+  %first.row = mul i64 %piece, 32
+  br label %r.enter
+r.enter:
+  br label %r.body
+r.body:
+  %r = phi i64 [0, %r.enter], [%r.next, %r.latch]
+  br label %v.enter
+v.enter:
+  br label %v.body
+v.body:
+  %v = phi i64 [0, %v.enter], [%v.next, %v.latch]
+  %within = mul i64 %v, 16
+  %row = add i64 %first.row, %within
+  %slot = udiv i64 %within, 16
+  %gate.lane = urem i64 %row, 16
+  %gate.done = getelementptr [4096 x i8], ptr %gate.totals, i64 %slot
+  %gate.own = getelementptr [64 x i8], ptr %gate.done, i64 %r
+  %gate.total1.at = getelementptr [4 x i8], ptr %gate.own, i64 %gate.lane
+  %gate.total1 = load %floats, ptr %gate.total1.at, align 1
+  %gate.factor = freeze %floats splat (float 1.0)
+  %gate.bias = freeze %floats splat (float 0.0)
+  %gate.gain = fmul %floats %gate.factor, splat (float 0x3FF0000000000000)
+  %gate.main = call %floats @fma(%floats %gate.total1, %floats %gate.gain, %floats %gate.bias)
+  %gate.rest.done = getelementptr [4096 x i8], ptr %gate.rest.totals, i64 %slot
+  %gate.rest.own = getelementptr [64 x i8], ptr %gate.rest.done, i64 %r
+  %gate.rest.total.at = getelementptr [4 x i8], ptr %gate.rest.own, i64 %gate.lane
+  %gate.rest.total = load %floats, ptr %gate.rest.total.at, align 1
+  %gate.rest = fmul %floats %gate.rest.total, %gate.gain
+  %gate = fadd %floats %gate.main, %gate.rest
+  %up.lane = urem i64 %row, 16
+  %up.done = getelementptr [4096 x i8], ptr %up.totals, i64 %slot
+  %up.own = getelementptr [64 x i8], ptr %up.done, i64 %r
+  %up.total1.at = getelementptr [4 x i8], ptr %up.own, i64 %up.lane
+  %up.total1 = load %floats, ptr %up.total1.at, align 1
+  %up.factor = freeze %floats splat (float 1.0)
+  %up.bias = freeze %floats splat (float 0.0)
+  %up.gain = fmul %floats %up.factor, splat (float 0x3FF0000000000000)
+  %up.main = call %floats @fma(%floats %up.total1, %floats %up.gain, %floats %up.bias)
+  %up.rest.done = getelementptr [4096 x i8], ptr %up.rest.totals, i64 %slot
+  %up.rest.own = getelementptr [64 x i8], ptr %up.rest.done, i64 %r
+  %up.rest.total.at = getelementptr [4 x i8], ptr %up.rest.own, i64 %up.lane
+  %up.rest.total = load %floats, ptr %up.rest.total.at, align 1
+  %up.rest = fmul %floats %up.rest.total, %up.gain
+  %up = fadd %floats %up.main, %up.rest
+  %activated = call %floats @activation(%floats %gate, %floats %up)
+  %value = getelementptr [4 x i8], ptr %values, i64 %within
+  store %floats %activated, ptr %value
+  br label %v.latch
+v.latch:
+  %v.next = add nuw nsw i64 %v, 1
+  %v.more = icmp ult i64 %v.next, 2
+  br i1 %v.more, label %v.body, label %v.done, !llvm.loop !0
+v.done:
+  %input.route = getelementptr [48 x i8], ptr %routes, i64 %r
+  %input.at = getelementptr [1 x i8], ptr %input.route, i64 24
+  %input = load ptr, ptr %input.at, align 1
+  %encoded = getelementptr [64 x i8], ptr %input, i64 %position
+  call void @encode.int8.groups1.offset0(ptr %values, ptr %encoded)
+  br label %r.latch
+r.latch:
+  %r.next = add nuw nsw i64 %r, 1
+  %r.more = icmp ult i64 %r.next, %count
+  br i1 %r.more, label %r.body, label %r.done, !llvm.loop !0
+r.done:
+  ret void
+}
+
+; A piece is up to 8 tiles, whose weighted rows go to each route's output.
+define void @blocked_down(ptr %args) #0 {
+  %record.at = getelementptr [1 x i8], ptr %args, i64 0
+  %record = load ptr, ptr %record.at, align 1
+  %piece.at = getelementptr [1 x i8], ptr %args, i64 8
+  %piece = load i64, ptr %piece.at, align 1
+  %next.at = getelementptr [1 x i8], ptr %args, i64 16
+  %next = load ptr, ptr %next.at, align 1
+  %routes.at = getelementptr [1 x i8], ptr %args, i64 24
+  %routes = load ptr, ptr %routes.at, align 1
+  %count.at = getelementptr [1 x i8], ptr %args, i64 32
+  %count = load i64, ptr %count.at, align 1
+  %down.inputs = alloca [64 x ptr]
+  %down.totals = alloca [128 x <16 x float>], align 64
+  %down.count = mul i64 %count, 1
+  br label %down.i.enter
+down.i.enter:
+  br label %down.i.body
+down.i.body:
+  %down.i = phi i64 [0, %down.i.enter], [%down.i.next, %down.i.latch]
+  %down.route = udiv i64 %down.i, 1
+  %down.plane = urem i64 %down.i, 1
+  %down.planes.route = getelementptr [48 x i8], ptr %routes, i64 %down.route
+  %down.planes.at = getelementptr [1 x i8], ptr %down.planes.route, i64 24
+  %down.planes = load ptr, ptr %down.planes.at, align 1
+  %down.input = getelementptr [64 x i8], ptr %down.planes, i64 %down.plane
+  %down.listed = getelementptr [8 x i8], ptr %down.inputs, i64 %down.i
+  store ptr %down.input, ptr %down.listed
+  br label %down.i.latch
+down.i.latch:
+  %down.i.next = add nuw nsw i64 %down.i, 1
+  %down.i.more = icmp ult i64 %down.i.next, %down.count
+  br i1 %down.i.more, label %down.i.body, label %down.i.done, !llvm.loop !0
+down.i.done:
+  %first.tile = mul i64 %piece, 8
+  %left = sub i64 128, %first.tile
+  %tiles = call i64 @llvm.umin(i64 %left, i64 8)
+  %turns = udiv i64 %tiles, 2
+  br label %turn.enter
+turn.enter:
+  br label %turn.body
+turn.body:
+  %turn = phi i64 [0, %turn.enter], [%turn.next, %turn.latch]
+  %t = mul i64 %turn, 2
+  %tile = add i64 %first.tile, %t
+  ; The outputs are usually in no cache of this core, and a store that misses holds up all later ones.
+  br label %w.enter
+w.enter:
+  br label %w.body
+w.body:
+  %w = phi i64 [0, %w.enter], [%w.next, %w.latch]
+  %written.route = getelementptr [48 x i8], ptr %routes, i64 %w
+  %written.at = getelementptr [1 x i8], ptr %written.route, i64 32
+  %written = load ptr, ptr %written.at, align 1
+  %cursor0 = getelementptr [64 x i8], ptr %written, i64 %tile
+  %output.ahead0 = getelementptr i8, ptr %cursor0, i64 0
+  call void @llvm.prefetch(ptr %output.ahead0, i32 1, i32 3, i32 1)
+  %output.ahead1 = getelementptr i8, ptr %cursor0, i64 64
+  call void @llvm.prefetch(ptr %output.ahead1, i32 1, i32 3, i32 1)
+  br label %w.latch
+w.latch:
+  %w.next = add nuw nsw i64 %w, 1
+  %w.more = icmp ult i64 %w.next, %count
+  br i1 %w.more, label %w.body, label %w.done, !llvm.loop !0
+w.done:
+  %place = mul i64 %t, 4608
+  %down.tiles = getelementptr [1 x i8], ptr %record, i64 1179648
+  %down.pair = getelementptr [4608 x i8], ptr %down.tiles, i64 %tile
+  %down.ahead = getelementptr [1 x i8], ptr %next, i64 %place
+  call void @gate.q4_k.blocked(ptr %down.pair, i64 4608, i64 16, ptr %down.ahead, ptr %down.inputs, i64 %down.count, ptr %down.totals, i64 4096)
+  %first.row = mul i64 %tile, 16
+  br label %r.enter
+r.enter:
+  br label %r.body
+r.body:
+  %r = phi i64 [0, %r.enter], [%r.next, %r.latch]
+  %output.route = getelementptr [48 x i8], ptr %routes, i64 %r
+  %output.at = getelementptr [1 x i8], ptr %output.route, i64 32
+  %output = load ptr, ptr %output.at, align 1
+  %weight.route = getelementptr [48 x i8], ptr %routes, i64 %r
+  %weight.at = getelementptr [1 x i8], ptr %weight.route, i64 40
+  %weight = load float, ptr %weight.at, align 1
+  %weights.lane = insertelement <1 x float> poison, float %weight, i64 0
+  %weights = shufflevector <1 x float> %weights.lane, <1 x float> poison, <16 x i32> zeroinitializer
+  br label %v.enter
+v.enter:
+  br label %v.body
+v.body:
+  %v = phi i64 [0, %v.enter], [%v.next, %v.latch]
+  %within = mul i64 %v, 16
+  %row = add i64 %first.row, %within
+  %slot = udiv i64 %within, 16
+  %down.lane = urem i64 %row, 16
+  %down.done = getelementptr [4096 x i8], ptr %down.totals, i64 %slot
+  %down.own = getelementptr [64 x i8], ptr %down.done, i64 %r
+  %down.total1.at = getelementptr [4 x i8], ptr %down.own, i64 %down.lane
+  %down.total1 = load %floats, ptr %down.total1.at, align 1
+  %down.factor = freeze %floats splat (float 1.0)
+  %down.bias = freeze %floats splat (float 0.0)
+  %down.gain = fmul %floats %down.factor, splat (float 0x3FF0000000000000)
+  %down = call %floats @fma(%floats %down.total1, %floats %down.gain, %floats %down.bias)
+  %weighted = fmul %floats %down, %weights
+  %result = getelementptr [4 x i8], ptr %output, i64 %row
+  store %floats %weighted, ptr %result, align 4
+  br label %v.latch
+v.latch:
+  %v.next = add nuw nsw i64 %v, 1
+  %v.more = icmp ult i64 %v.next, 2
   br i1 %v.more, label %v.body, label %v.done, !llvm.loop !0
 v.done:
   br label %r.latch

@@ -23,7 +23,7 @@ fn each_tier_uses_its_instructions() {
         (Tier::Amx, "q4_k", &["ldtilecfg", "tdpbf16ps", "tdpbsud", "tilerelease", "vpdpbusd"], &[]),
         (Tier::PortableArm, "q4_0", &["fmla"], &["sdot"]),
         (Tier::Neon, "mxfp4", &["\tsdot", "tbl", "prfm"], &["usdot"]),
-        (Tier::NeonI8mm, "q8_0", &["usdot"], &[]),
+        (Tier::NeonI8mm, "q8_0", &["usdot", "usmmla"], &[]),
         (Tier::NeonI8mm, "bf16", &["bfdot"], &[]),
     ];
     assert!(Tier::ALL.iter().all(|tier| cases.iter().any(|case| case.0 == *tier)));

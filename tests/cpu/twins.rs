@@ -21,7 +21,8 @@ impl Tiles {
 /// The key's kernels, labelled as the best tier that runs here.
 pub fn bundle(key: &Key, schedule: &Schedule, tiles: &mut Tiles) -> Bundle {
     let Generated { source, plan } = generate(key, schedule).unwrap();
-    let mut source = source.replace("@llvm.x86.", "@twin.");
+    // This processor may have no register of the width that `@settle` asks for.
+    let mut source = source.replace("@llvm.x86.", "@twin.").replace("call void @settle", ";");
     let name = |rest: &str| rest.split('(').next().unwrap().to_owned();
     for name in source.split("@twin.").skip(1).map(name).collect::<BTreeSet<_>>() {
         source += &twin(&name, tiles.0.as_mut_ptr() as usize);

@@ -1,6 +1,6 @@
 //! Integer, table and codebook formats: from a granule to the bytes that a tier's dot product takes.
 
-use ftgen_formats::{Codes, Encoding, Integer, MatrixLayout, Role};
+use ftgen_formats::{Codes, Encoding, Format, Integer, MatrixLayout, Role};
 use serde::Serialize;
 
 use super::Settings;
@@ -22,6 +22,8 @@ pub struct IntegerFormat {
     groups: usize,
     min: bool,
     zero: bool,
+    /// Whether a scale is an integer, in both halves of each word.
+    whole_scales: bool,
     codebook: Option<Codebook>,
     #[serde(flatten)]
     bytes: Bytes,
@@ -37,9 +39,16 @@ struct Bytes {
     /// `value = byte + offset`
     offset: i32,
     signed: bool,
-    /// With 16-bit sums, the primitive to call and how many quads it can add up. Otherwise `run` is 0.
+    /// With 16-bit sums, the primitive to call and how many quads it adds up before they are widened.
+    /// Otherwise `run` is 0.
     multiply: &'static str,
     run: usize,
+    /// Whether a group's whole dot product fits a pair of 16-bit sums. They start from the offset's share, and may
+    /// wrap on the way.
+    paired: bool,
+    /// The largest size of a value.
+    #[serde(skip)]
+    size: i32,
 }
 
 #[derive(Serialize)]
@@ -73,13 +82,27 @@ impl Bytes {
             Codes::Integer(_) => least,
             _ => 0,
         };
+        let size = most.max(-least);
+        let paired = dot == Dot::Pairs && 2 * 127 * size * quads as i32 <= i16::MAX.into();
         let (offset, signed, multiply, run) = match dot {
             Dot::Signed => (centred, true, "multiply", 0),
             Dot::Unsigned => (least, false, "multiply", 0),
+            Dot::Pairs if paired => (least, false, "multiply", 0),
             Dot::Pairs if run == 0 => (centred, true, "multiply_signed", 1),
             Dot::Pairs => (least, false, "multiply", quads.min(1 << run.ilog2())),
         };
-        Self { offset, signed, multiply, run }
+        Self { offset, signed, multiply, run, paired, size }
+    }
+
+    /// Whether widening a pair of sums can multiply them by the group's scale too. A granule's sum must then fit the 24
+    /// bits of an f32, so that it is what floats would give.
+    fn widens_by_scale(self, format: &Format) -> bool {
+        let Some(Encoding::Integer(scale)) = format.field(Role::Scale).map(|field| field.encoding) else {
+            return false;
+        };
+        let largest = scale.value(scale.mask()).max(-scale.offset);
+        let is_exact = i64::from(largest) * i64::from(self.size * 127 * 32) <= 1 << 24;
+        self.paired && format.field(Role::Zero).is_none() && largest <= i16::MAX.into() && is_exact
     }
 
     fn table(self, values: [i8; 16]) -> [i8; 16] {
@@ -114,6 +137,8 @@ impl IntegerFormat {
         let bytes = Bytes::new(format.codes, settings.isa.dot, groups);
         let walk = Walk::new(layout, settings.isa.lanes, settings.streams);
         let has = |role| format.field(role).is_some();
+        let whole_scales = bytes.widens_by_scale(format);
+        let is_whole = |role| whole_scales && role == Role::Scale;
         let roles = [("scale", Role::Scale), ("min", Role::Min), ("zero", Role::Zero)];
         let fields = || {
             let present = roles.into_iter().filter(|&(_, role)| role == Role::Scale || has(role));
@@ -130,7 +155,11 @@ impl IntegerFormat {
             let one = graph.real(1.0);
             let mut decoder = Decoder { graph: &mut graph, format, layout, reader: &BlockReader { layout, granule } };
             let (quads, table) = bytes.quads(&mut decoder);
-            let values: Vec<_> = fields().map(|(_, role, group)| decoder.field(role, group).unwrap_or(one)).collect();
+            let value = |(_, role, group)| {
+                let field = if is_whole(role) { Decoder::integer_field } else { Decoder::field };
+                field(&mut decoder, role, group).unwrap_or(one)
+            };
+            let values: Vec<_> = fields().map(value).collect();
             let picked: Vec<_> = fields().map(|(_, role, group)| small_field(&mut decoder, role, group)).collect();
             let (mut entries, mut permuted) = (Vec::new(), None);
             if let Some(codebook) = &codebook {
@@ -144,8 +173,9 @@ impl IntegerFormat {
                 Some(arguments) => permute(&mut printer, &symbol, &arguments),
                 None => quads.into_iter().map(|quad| look_up(&mut printer, quad, table)).collect(),
             };
-            for (value, picked) in values.into_iter().zip(picked) {
+            for ((value, picked), (_, role, _)) in values.into_iter().zip(picked).zip(fields()) {
                 results.push(match picked.filter(|_| settings.isa.has("avx512f")) {
+                    _ if is_whole(role) => in_both_halves(&mut printer, value),
                     Some((index, integer)) => pick_float(&mut printer, index, integer),
                     None => printer.typed(value, Type::Floats),
                 });
@@ -155,14 +185,17 @@ impl IntegerFormat {
         let granules = walk.prefetches(GRANULES, GRANULES).into_iter().enumerate().map(granule).collect();
 
         let quads = (0..8).map(|quad| format!("%words %quad{quad}"));
+        let field =
+            |(name, role, group)| format!("{} %{name}{group}", if is_whole(role) { "%words" } else { "%floats" });
         Self {
             name: format.name.clone(),
-            input: Input::int8(settings.planes, groups, bytes.offset),
+            input: Input::int8(settings.planes, groups, bytes.offset, bytes.paired),
             most_inputs: settings.most_routes * settings.planes,
             min: has(Role::Min),
             zero: has(Role::Zero),
+            whole_scales,
             codebook,
-            parameters: quads.chain(fields().map(|(name, _, group)| format!("%floats %{name}{group}"))).collect(),
+            parameters: quads.chain(fields().map(field)).collect(),
             block: BlockFields::new(matrix),
             symbol,
             walk,
@@ -188,6 +221,11 @@ fn pick_float(printer: &mut Printer, index: Value, integer: Integer) -> String {
     let call =
         format!("call %floats @pick_float(%floats <{}>, {})", table.join(", "), printer.typed(index, Type::Words));
     format!("%floats {}", printer.statement(&call))
+}
+
+fn in_both_halves(printer: &mut Printer, value: Value) -> String {
+    let value = printer.typed(value, Type::Words);
+    format!("%words {}", printer.statement(&format!("call %words @in_both_halves({value})")))
 }
 
 fn look_up(printer: &mut Printer, quad: Value, table: Option<[i8; 16]>) -> String {

@@ -5,6 +5,7 @@ use ftgen_formats::Codes;
 use super::codebook::Search;
 use super::isa::{Dot, Isa};
 use super::path::Method;
+use crate::graph::Decoder;
 use crate::{Key, Knob};
 
 pub fn knobs(key: &Key) -> Vec<Knob> {
@@ -32,8 +33,21 @@ pub fn knobs(key: &Key) -> Vec<Knob> {
     if layer.matrices().any(|(_, matrix)| matches!(matrix.format.codes, Codes::Codebook(_))) {
         knobs.push(Search::knob(&isa));
     }
+    let methods = Method::all(&key.problem, &isa);
+    if methods.contains(&Method::Blocked) {
+        // The inputs that meet two vectors of rows at a time. Each takes four registers, or six with two groups.
+        let has_32_registers = isa.has("avx512f") || isa.has("neon");
+        let strip = match (has_32_registers, Decoder::groups(&layer.up.format)) {
+            // The matrix instruction takes them in pairs.
+            _ if isa.has("i8mm") => 4,
+            (true, 1) => 4,
+            (true, _) | (false, 1) => 3,
+            (false, _) => 2,
+        };
+        knobs.push(Knob::new("strip", strip, [2, 3, 4, 6]));
+    }
     // Each path has the most routes of one pass over an expert, and those from which it takes over.
-    for method in Method::all(&key.problem, &isa) {
+    for method in methods {
         let (most, fewest) = method.knob_names();
         let (usual_most, usual_fewest) = method.usual_routes(layer);
         knobs.push(Knob::new(most, usual_most, [usual_most / 2, usual_most, 2 * usual_most]));

@@ -70,10 +70,10 @@ impl Formats {
 pub fn generate(key: &Key, schedule: &Schedule) -> Result<Generated> {
     let (layer, choices, isa) = (&key.problem.layer, Choices::new(knobs(key), schedule), Isa::of(key.target.parse()?));
     let methods = Method::all(&key.problem, &isa);
-    let mut most_routes = Method::Vector.most_routes(&choices)?;
-    if methods.contains(&Method::Tiles) {
-        // The vector functions multiply that path's rests.
-        most_routes = most_routes.max(Method::Tiles.most_routes(&choices)?);
+    // The vector functions multiply the rests of the other integer paths too.
+    let mut most_routes = 0;
+    for method in methods.iter().filter(|&&method| method != Method::Gemm) {
+        most_routes = most_routes.max(method.most_routes(&choices)?);
     }
     let settings = Settings {
         search: Search::ALL[choices.within("codebook", 0..=Search::best(&isa) as usize)?],
@@ -128,6 +128,8 @@ pub fn generate(key: &Key, schedule: &Schedule) -> Result<Generated> {
         "floats": formats.floats,
         "inputs": inputs,
         "paths": paths,
+        "blocked": methods.contains(&Method::Blocked),
+        "strip": choices.within("strip", 1..=8)?,
         "tiles": methods.contains(&Method::Tiles),
         "gemm": methods.contains(&Method::Gemm).then(|| Gemm::new(&settings.isa, settings.streams)),
         "down_tiles": plan.down_tiles,

@@ -17,6 +17,8 @@ use crate::{Problem, Result, rest};
 #[derive(Clone, Copy, PartialEq)]
 pub enum Method {
     Vector,
+    /// The vector path's arithmetic, for several vectors of rows and several inputs at a time.
+    Blocked,
     /// The vector path's arithmetic, with AMX's int8 tiles for the dot products.
     Tiles,
     /// Both operands in bf16.
@@ -25,12 +27,17 @@ pub enum Method {
 
 impl Method {
     pub fn all(problem: &Problem, isa: &Isa) -> Vec<Self> {
-        [Self::Vector, Self::Tiles, Self::Gemm].into_iter().filter(|method| method.suits(problem, isa)).collect()
+        let methods = [Self::Vector, Self::Blocked, Self::Tiles, Self::Gemm];
+        methods.into_iter().filter(|method| method.suits(problem, isa)).collect()
     }
 
     fn suits(self, Problem { layer, precision }: &Problem, isa: &Isa) -> bool {
         match self {
             Self::Vector => true,
+            Self::Blocked => {
+                let is_wanted = (isa.has("avx2") && !isa.has("amx_int8")) || isa.has("dotprod");
+                is_wanted && every(layer, |format| !format.is_float())
+            }
             // Sums leave the tiles after every group, and 16 columns do not repay that.
             Self::Tiles => {
                 isa.has("amx_int8") && every(layer, |format| !format.is_float() && Decoder::groups(format) == 1)
@@ -44,20 +51,30 @@ impl Method {
         }
     }
 
+    /// Matrix instructions read a granule of many routes from one place.
+    const fn is_interleaved(self) -> bool {
+        matches!(self, Self::Tiles | Self::Gemm)
+    }
+
     const fn name(self) -> &'static str {
-        ["vector", "tiles", "gemm"][self as usize]
+        ["vector", "blocked", "tiles", "gemm"][self as usize]
     }
 
     /// For the most routes of a pass, and for the fewest that take this method.
     pub const fn knob_names(self) -> (&'static str, Option<&'static str>) {
-        [("token_tile", None), ("tiles_tile", Some("tiles_from")), ("gemm_tile", Some("gemm_from"))][self as usize]
+        match self {
+            Self::Vector => ("token_tile", None),
+            Self::Blocked => ("blocked_tile", Some("blocked_from")),
+            Self::Tiles => ("tiles_tile", Some("tiles_from")),
+            Self::Gemm => ("gemm_tile", Some("gemm_from")),
+        }
     }
 
     /// Those knobs' defaults.
     pub fn usual_routes(self, layer: &LayerSpec) -> (i64, i64) {
         match self {
             Self::Vector => (64, 1),
-            Self::Tiles => (64, 12),
+            Self::Blocked | Self::Tiles => (64, 12),
             Self::Gemm => (128, if every(layer, Format::is_float) { 5 } else { 16 }),
         }
     }
@@ -109,7 +126,7 @@ struct Matrix {
 /// The context of `rest.ll.tera`.
 #[derive(Serialize)]
 struct Rest {
-    /// The vector path's, which can multiply one block.
+    /// The vector path's, which can multiply some granules of one block.
     function: String,
     block_bytes: usize,
 }
@@ -132,9 +149,10 @@ impl Matrix {
     ) -> Self {
         let has_rest =
             projection != Projection::Down && method != Method::Gemm && rest::is_kept(&layout.spec.format, precision);
-        let rest = has_rest.then(|| Rest { function: symbol.clone(), block_bytes: layout.block.stride() });
+        let rest = has_rest.then(|| Rest { function: format!("{symbol}.many"), block_bytes: layout.block.stride() });
         let (function, input, routes) = match method {
             Method::Vector => (symbol, input, routes),
+            Method::Blocked => (symbol + ".blocked", input, routes),
             Method::Tiles => (symbol + ".tiles", input, routes),
             Method::Gemm => (symbol, Input::bf16(), routes.next_multiple_of(ROUTE_PADDING)),
         };
@@ -184,8 +202,8 @@ impl Path {
             reproducible: method != Method::Gemm,
             fewest_routes: method.knob_names().1.map_or(Ok(1), |knob| choices.within(knob, 1..=1 << 20))?,
             most_routes,
-            input_per_token: method == Method::Vector && !is_permuted(layer) && !layer.weight_on_input,
-            interleaved: (method != Method::Vector).then_some(down.input.granule_bytes),
+            input_per_token: !method.is_interleaved() && !is_permuted(layer) && !layer.weight_on_input,
+            interleaved: method.is_interleaved().then_some(down.input.granule_bytes),
             shares_input: !is_permuted(layer) && inner.iter().all(|matrix| matrix.input == inner[0].input),
         };
         Ok(Self { plan, inner, down })

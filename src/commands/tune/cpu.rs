@@ -79,8 +79,8 @@ impl Rig for CpuRig {
         let mut options = kernels.options.clone();
         options.reproducible = true;
         let (mut executor, layer) = (CpuExecutor::new(&kernels.bundle, &options)?, &self.problem.layer);
-        // Few experts, so that each meets several tokens and the kernels for both cases run.
-        let mut crowded = Sample::new(layer, 13, 0);
+        // Few experts, so that each meets about a dozen tokens, some more and some fewer, and every path runs.
+        let mut crowded = Sample::new(layer, 25, 0);
         crowded.ids.iter_mut().for_each(|id| *id %= 2 * layer.top_k as i32);
         let outputs = [self.run(&mut executor, &Sample::new(layer, 1, 0))?, self.run(&mut executor, &crowded)?];
         Ok(outputs.concat().into_iter().map(f32::to_bits).collect())
