@@ -8,6 +8,10 @@
 //   lora FILE                     gives the contexts an adapter
 //   reload                        frees the model and loads it again
 //   peak                          the most bytes that have been resident
+//   started                       how many threads the process has started
+#include <dlfcn.h>
+
+#include <atomic>
 #include <chrono>
 #include <cstdio>
 #include <cstring>
@@ -26,9 +30,19 @@
 static std::map<std::string, double> settings = {
     {"threads", 2},   {"batch_threads", 0}, {"gpu_layers", 999}, {"cpu_moe", 0}, {"mmap", 1},
     {"cache_mib", 0}, {"cpu_share", 0},     {"callback", 0},     {"ubatch", 512}, {"warm_up", 0},
+    {"pool", 1},
 };
 static llama_model *model;
 static std::vector<llama_context *> contexts;
+
+static std::atomic<int> started;
+
+// Every library's call comes here first.
+extern "C" int pthread_create(pthread_t *thread, const pthread_attr_t *attributes, void *(*run)(void *), void *argument) {
+    static auto *next = (decltype(pthread_create) *)dlsym(RTLD_NEXT, "pthread_create");
+    started++;
+    return next(thread, attributes, run, argument);
+}
 
 static void require(bool condition, const char *what) {
     if (condition) return;
@@ -44,7 +58,8 @@ static bool inspect(ggml_tensor *node, bool asking, void *) {
     return true;
 }
 
-// llama.cpp's own tools keep a pool of threads for each context, rather than one for each graph.
+// llama.cpp's own tools keep a pool of threads for each context, rather than one for each graph. Bindings
+// such as llama-cpp-python do not.
 static void attach_threads(llama_context *context, int threads) {
     auto *cpu = ggml_backend_dev_backend_reg(ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU));
     auto *create = (decltype(ggml_threadpool_new) *)ggml_backend_reg_get_proc_address(cpu, "ggml_threadpool_new");
@@ -72,7 +87,7 @@ static void add_context() {
 #endif
     contexts.push_back(llama_init_from_model(model, parameters));
     require(contexts.back(), "make a context");
-    attach_threads(contexts.back(), std::max(parameters.n_threads, parameters.n_threads_batch));
+    if (settings["pool"]) attach_threads(contexts.back(), std::max(parameters.n_threads, parameters.n_threads_batch));
     if (!settings["warm_up"]) return;
     llama_token tokens[] = {1, 2};
     set_warm_up(contexts.back(), true);
@@ -173,6 +188,7 @@ int main(int count, char **arguments) {
         else if (command == "lora") apply_lora(words);
         else if (command == "reload") unload(), load(arguments[1]);
         else if (command == "peak") answer = peak_bytes();
+        else if (command == "started") answer = started;
         else require(false, "understand the command");
         printf("%.9g\n", answer);
         fflush(stdout);

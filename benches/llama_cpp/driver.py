@@ -22,7 +22,7 @@ def build(prefix: Path) -> Path:
         f"-L{prefix}/lib",
         "-Wl,-rpath,$ORIGIN,--disable-new-dtags,--allow-shlib-undefined",
     ]
-    libraries = ["-lllama", "-lggml", "-lggml-base", "-pthread"]
+    libraries = ["-lllama", "-lggml", "-lggml-base", "-pthread", "-ldl", "-rdynamic"]
     subprocess.run(["g++", "-std=c++17", "-O1", "-w", source, *flags, *libraries, "-o", program], check=True)
     return program
 

@@ -27,6 +27,15 @@ def test_logits_match_stock(llama, tiny, build, shape, mmap):
     assert ours.errors.count("ftgen: ") == 1 and "ftgen: serves the experts of 3 layers" in ours.errors
 
 
+def test_a_program_without_a_pool_starts_no_more_threads_than_stock(llama, tiny):
+    commands = ["run 100 1", "started", "run 1 24", "started", "reload", "context", "run 3 8"]
+    settings = dict(pool=0, threads=2, batch_threads=3)
+    ours, stock = (llama("source-without-openmp", tiny["plain"], commands, ftgen, **settings) for ftgen in ((), None))
+    assert_served(ours)
+    assert error_of(ours.logits[1], stock.logits[1]) < 2.5e-2
+    assert ours.answers[3] - ours.answers[1] <= stock.answers[3] - stock.answers[1]
+
+
 def test_an_unknown_ggml_is_declined_and_carries_on(llama, tiny):
     ours = llama("6191", tiny["plain"])
     assert_like_stock(ours, llama("6191", tiny["plain"], ftgen=None), 0)

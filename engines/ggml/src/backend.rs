@@ -10,6 +10,7 @@ use crate::block::Block;
 use crate::card::{self, Card};
 use crate::ggml::{Backend, Device, DeviceKind, FAILED, Graph, Node, SUCCESS, Status, Table, api, layout};
 use crate::instance::Instance;
+use crate::lent_pool::{LentPool, lend};
 use crate::team::{GgmlPool, openmp};
 use crate::{devices, guard, layers, options, report, staging};
 
@@ -33,6 +34,7 @@ struct State {
     peer: Option<Backend>,
     originals: HashMap<usize, Node>,
     pool: Option<GgmlPool>,
+    lent_pool: Option<LentPool>,
     /// A CPU backend of our own, for what we pass on.
     own_cpu: Option<Backend>,
 }
@@ -49,7 +51,8 @@ pub fn new(device: Device) -> Backend {
         (layout().backend_device, device.0.as_ptr() as usize),
     ]);
     let (card, originals) = (devices::card_of(device), HashMap::new());
-    let state = State { card, threads: 1, seen: Vec::new(), peer: None, originals, pool: None, own_cpu: None };
+    let state =
+        State { card, threads: 1, seen: Vec::new(), peer: None, originals, pool: None, lent_pool: None, own_cpu: None };
     Backend(NonNull::from(Box::leak(Box::new(Object { table, state }))).cast())
 }
 
@@ -116,6 +119,9 @@ impl State {
         if split.nodes().iter().all(|node| node.is_view() || node.is_skipped() || node.shape.contains(&0)) {
             return SUCCESS;
         }
+        if let (None, Some(pool)) = (openmp(), &self.pool) {
+            lend(&mut self.lent_pool, pool.backend, self.threads);
+        }
         let block = Block::read(split.nodes());
         let served = block.as_ref().and_then(|block| layers::serving(block, &self.seen, self.card, self.threads));
         let Some((block, (instance, layer))) = block.zip(served) else {
@@ -167,14 +173,9 @@ impl State {
         let Some(device) = (api().backend_dev_by_type)(DeviceKind::Cpu) else { return FAILED };
         self.own_cpu = self.own_cpu.or_else(|| (api().backend_dev_init)(device, None));
         let Some(cpu) = self.own_cpu else { return FAILED };
-        // SAFETY: the name ends in NUL, and this is the signature that ggml gives the function.
-        let set_threads = unsafe {
-            let address = (api().backend_reg_get_proc_address)(
-                (api().backend_dev_backend_reg)(device),
-                c"ggml_backend_set_n_threads".as_ptr(),
-            );
-            std::mem::transmute::<usize, Option<extern "C" fn(Backend, c_int)>>(address)
-        };
+        let registry = (api().backend_dev_backend_reg)(device);
+        // SAFETY: this is the signature that ggml gives the function.
+        let set_threads = unsafe { registry.function::<extern "C" fn(Backend, c_int)>(c"ggml_backend_set_n_threads") };
         set_threads.inspect(|set_threads| set_threads(cpu, self.threads as c_int));
         (api().backend_graph_compute_async)(cpu, split)
     }

@@ -16,6 +16,7 @@ mod ggml;
 mod instance;
 mod layer;
 mod layers;
+mod lent_pool;
 mod report;
 mod staging;
 mod team;

@@ -28,8 +28,7 @@ fn has_feature(device: Device, name: &str) -> bool {
     let registry = (api().backend_dev_backend_reg)(device);
     // SAFETY: this is the function's signature. It returns (name, value) pairs, up to one with no name.
     unsafe {
-        let address = (api().backend_reg_get_proc_address)(registry, c"ggml_backend_get_features".as_ptr());
-        let Some(features) = std::mem::transmute::<usize, Option<Features>>(address) else { return false };
+        let Some(features) = registry.function::<Features>(c"ggml_backend_get_features") else { return false };
         let pairs = features(registry);
         (0..).map(|index| pairs.add(index).read()[0]).take_while(|own| !own.is_null()).any(|own| text(own) == name)
     }

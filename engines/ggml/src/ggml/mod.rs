@@ -4,7 +4,7 @@
 mod layout;
 mod tensor;
 
-use std::ffi::{c_char, c_int, c_void};
+use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ptr::NonNull;
 use std::sync::OnceLock;
 
@@ -83,6 +83,7 @@ functions! {
     build_forward_expand: extern "C" fn(Graph, Node),
     graph_n_nodes: extern "C" fn(Graph) -> c_int,
     graph_nodes: extern "C" fn(Graph) -> *const Node,
+    threadpool_params_init: unsafe extern "C" fn(*mut c_void, c_int),
     backend_register: extern "C" fn(Registry),
     backend_reg_count: extern "C" fn() -> usize,
     backend_reg_get: extern "C" fn(usize) -> Registry,
@@ -166,6 +167,21 @@ pub fn has_cpu() -> bool {
     // SAFETY: this has always been its signature.
     let by_type = library().and_then(|library| unsafe { library.get::<ByType>("ggml_backend_dev_by_type") }.ok());
     by_type.is_some_and(|by_type| by_type(DeviceKind::Cpu).is_some())
+}
+
+impl Registry {
+    /// One of the functions that a backend offers by name.
+    ///
+    /// # Safety
+    ///
+    /// `F` is a pointer to a function of that one's signature.
+    pub unsafe fn function<F>(self, name: &CStr) -> Option<F> {
+        // SAFETY: the name ends in NUL, and the caller vouches for the type.
+        unsafe {
+            let address = (api().backend_reg_get_proc_address)(self, name.as_ptr());
+            (address != 0).then(|| std::mem::transmute_copy(&address))
+        }
+    }
 }
 
 impl Buffer {
