@@ -12,6 +12,7 @@ use crate::gpu::cache::sizing::CacheSize;
 use crate::load::{self, Progress};
 use crate::setup::Setup;
 use crate::store::Records;
+use crate::trace::Recorder;
 use crate::{Bundle, DeviceStep, Error, HostStep, Layer, Model, Options, Report, Result, Statistics, Step, Threads};
 
 /// A model's expert layers, loaded and ready to run. Instances share nothing, so a process may hold several.
@@ -24,6 +25,7 @@ pub struct Experts {
     steps: u64,
     tokens: u64,
     model_files: Inputs,
+    trace: Option<Recorder>,
 }
 
 enum Engine {
@@ -95,7 +97,7 @@ impl Experts {
     #[doc(hidden)]
     pub fn assemble(setup: Setup, layers: Vec<(usize, Arc<Records>)>, bundle: &Bundle) -> Result<Self> {
         let options = &setup.options();
-        let (layers, records): (_, Vec<_>) =
+        let (layers, records): (Vec<_>, Vec<_>) =
             layers.into_iter().map(|(number, records)| (Layer::new(number, &records.spec), records)).unzip();
         let mut report = Report {
             backend: options.backend,
@@ -120,7 +122,8 @@ impl Experts {
             }
             _ => return Err(Error::Input(format!("the backend {} needs a GPU", report.backend))),
         };
-        Ok(Self { engine, layers, records, report, steps: 0, tokens: 0, model_files: Inputs::default() })
+        let trace = options.trace.as_deref().map(|path| Recorder::new(path, &layers)).transpose()?;
+        Ok(Self { engine, layers, records, report, steps: 0, tokens: 0, model_files: Inputs::default(), trace })
     }
 
     /// The loaded layers, in rising order of their numbers.
@@ -154,7 +157,9 @@ impl Experts {
             Engine::Cpu(cpu) => cpu.run_on(threads, &self.records[index], step, Output::Tokens(y))?,
             Engine::Gpu(gpu) => gpu.get()?.run_host(index, step, y)?,
         }
-        self.count(y.len() / self.layers[index].hidden);
+        let tokens = y.len() / self.layers[index].hidden;
+        self.trace.iter_mut().for_each(|trace| trace.add(index, step.ids, step.ids.len() / tokens.max(1)));
+        self.count(tokens);
         Ok(())
     }
 
@@ -191,9 +196,17 @@ impl Experts {
     /// until the stream has passed the wait, in every replay. The instance does not see a graph's replays, so the caller
     /// keeps them from overlapping its other steps, and replays none after it is dropped or its cache resized.
     pub unsafe fn start(&mut self, layer: usize, step: &Step, stream: *mut c_void) -> Result<()> {
-        let (index, gpu) = (self.index_of(layer)?, self.gpu()?);
+        let (index, is_traced) = (self.index_of(layer)?, self.trace.is_some());
+        let Layer { hidden, experts, .. } = self.layers[index];
+        let gpu = self.gpu()?;
         // SAFETY: the caller vouches for the stream, the arrays and the replays.
-        unsafe { gpu.submit_strided(index, step, &gpu.device().adopt_stream(stream as usize)) }?;
+        let ids = unsafe {
+            let stream = gpu.device().adopt_stream(stream as usize);
+            let ids = is_traced.then(|| step.ids_from_gpu(hidden, experts, &stream)).transpose()?;
+            gpu.submit_strided(index, step, &stream)?;
+            ids
+        };
+        self.trace.iter_mut().zip(ids).for_each(|(trace, ids)| trace.add(index, &ids, step.top_k));
         self.count(step.tokens);
         Ok(())
     }

@@ -27,6 +27,8 @@ pub mod step;
 pub mod store;
 mod strided;
 mod threads;
+#[doc(hidden)]
+pub mod trace;
 
 pub use cpu::OpenMp;
 pub use experts::Experts;

@@ -76,6 +76,8 @@ pub struct Options {
     pub layers: Option<Vec<usize>>,
     /// The experts that this instance owns; all by default. Routes to the others add nothing.
     pub experts: Option<Range<usize>>,
+    /// A file that gets every step's routes, for `ftgen bench cache`. GPU steps then block the host, and cannot be captured.
+    pub trace: Option<PathBuf>,
 
     /// CPU threads, the caller included; by default one per physical core that the process may use.
     pub threads: Option<usize>,
@@ -142,6 +144,7 @@ impl Default for Options {
             ignore_profile: false,
             layers: None,
             experts: None,
+            trace: None,
             threads: None,
             cores: None,
             rank: None,

@@ -6,6 +6,7 @@ use std::ops::Range;
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
+use crate::gpu::driver::{Stream, Transfer};
 use crate::step::{floats, ids};
 use crate::{DeviceArray, DeviceStep, Dtype, Error, HostStep, Result, Threads};
 
@@ -111,6 +112,28 @@ impl Step<'_> {
             return Err(Error::Input("on a GPU, y must be x itself or lie apart from every input".into()));
         }
         Ok(())
+    }
+
+    /// Waits for the stream, and returns the ids without their stride.
+    ///
+    /// # Safety
+    ///
+    /// The ids are in the memory of the stream's GPU, and have the step's shape.
+    pub(crate) unsafe fn ids_from_gpu(&self, hidden: usize, experts: usize, stream: &Stream) -> Result<Vec<i32>> {
+        if stream.is_capturing()? {
+            return Err(Error::Input("a trace cannot be recorded from a graph; run the engine without graphs".into()));
+        }
+        let [_, extent, ..] = self.extents(hidden, 16)?;
+        let mut bytes = vec![0; (extent.end - extent.start) as usize];
+        if bytes.is_empty() {
+            return Ok(Vec::new());
+        }
+        // SAFETY: both ranges have this length, and outlive the wait.
+        unsafe { stream.copy(Transfer::ToHost { to: bytes.as_mut_ptr(), from: extent.start }, bytes.len()) }?;
+        stream.synchronize()?;
+        let [row, stride] = [self.top_k, self.ids_stride].map(|count| count.saturating_mul(self.ids.dtype.bytes()));
+        let rows: Vec<_> = bytes.chunks(stride.max(row)).flat_map(|token| &token[..row]).copied().collect();
+        Ok(ids(&rows, self.ids.dtype, self.top_k, experts)?.into_owned())
     }
 
     /// Calls `forward` with contiguous f32 arrays, which are the step's own where they can be.

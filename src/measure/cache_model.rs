@@ -38,6 +38,25 @@ impl CacheModel {
 
     /// Runs a step, and returns each route's slot: none if it is skipped or left to the CPU.
     pub fn step(&mut self, layer: usize, ids: &[i32], fetch: Fetch) -> Vec<Option<usize>> {
+        self.step_after(&[], layer, ids, fetch)
+    }
+
+    /// The first `count` distinct experts among these guesses that a layer's slots lack.
+    #[doc(hidden)]
+    pub fn uncached(&self, layer: usize, guesses: impl Iterator<Item = i32>, count: usize) -> Vec<usize> {
+        let mut chosen = Vec::new();
+        for expert in guesses.filter_map(|id| usize::try_from(id).ok()) {
+            let is_cached = expert < self.experts && self.slot_of[layer * self.experts + expert].is_some();
+            if chosen.len() < count && !is_cached && !chosen.contains(&expert) {
+                chosen.push(expert);
+            }
+        }
+        chosen
+    }
+
+    /// A step whose `early` experts have been fetched into spare slots. Those that it routes to enter the cache.
+    #[doc(hidden)]
+    pub fn step_after(&mut self, early: &[usize], layer: usize, ids: &[i32], fetch: Fetch) -> Vec<Option<usize>> {
         let entry_of = |&id: &i32| (0..self.experts as i32).contains(&id).then(|| layer * self.experts + id as usize);
         let routes: Vec<_> = ids.iter().map(entry_of).collect();
         let first = layer * self.experts;
@@ -61,7 +80,9 @@ impl CacheModel {
             Policy::Lru => Reverse(uses[entry - first]),
             _ => Reverse(self.scores[entry] >> EXPERT_BITS),
         });
-        let victims = self.victims(&hits, fetch.count(misses.len()));
+        misses.sort_by_key(|entry| !early.contains(&(entry - first)));
+        let arrived = misses.partition_point(|entry| early.contains(&(entry - first)));
+        let victims = self.victims(&hits, arrived + fetch.count(misses.len() - arrived));
         for (&entry, &slot) in misses.iter().zip(&victims) {
             if let Some(evicted) = self.holders[slot].replace(entry) {
                 self.slot_of[evicted] = None;

@@ -43,6 +43,29 @@ fn bench_cache_replays_a_trace() {
 }
 
 #[test]
+fn bench_cache_models_guesses_and_drafts() {
+    let folder = tempfile::tempdir().unwrap();
+    let trace = folder.path().join("trace.safetensors");
+    let view =
+        |values: &'static [i16]| TensorView::new(Dtype::I16, vec![4, 1, 2], bytemuck::cast_slice(values)).unwrap();
+    let tensors = [("ids", view(&[0, 1, 0, 1, 2, 3, 2, 3])), ("guess", view(&[-1, -1, 1, 7, 0, 2, 3, 2]))];
+    std::fs::write(&trace, safetensors::serialize(tensors, None).unwrap()).unwrap();
+    for (arguments, figures) in [
+        // Of the four misses, 2 is fetched early, since the better guess is cached. 7 is fetched in vain.
+        ("--slots 8 --look-ahead 1", [Some(0.5), Some(0.25), Some(0.5)]),
+        ("--slots 0 --look-ahead 2", [Some(0.0), Some(0.5), Some(2.0 / 6.0)]),
+        // Only the right guesses, 1 and 2 and then 3, enter the cache, and 2 is a hit after that.
+        ("--slots 8 --look-ahead 2 --fetch-fraction 0", [Some(0.125), Some(3.0 / 7.0), Some(0.4)]),
+        // Two sequences meet each expert in both steps, and two drafted tokens in one.
+        ("--slots 8 --batch 2", [Some(0.5), None, None]),
+        ("--slots 8 --batch 2 --drafts", [Some(0.0), None, None]),
+    ] {
+        let report = report(bench(&format!("cache {arguments}"), &trace));
+        assert_eq!(["hit_rate", "covered", "wasted"].map(|name| report[name].as_f64()), figures, "{arguments}");
+    }
+}
+
+#[test]
 fn bad_traces_are_refused() {
     let folder = tempfile::tempdir().unwrap();
     let trace = folder.path().join("trace.safetensors");
@@ -66,6 +89,7 @@ fn bad_traces_are_refused() {
     }
     write_trace(&trace, "ids", &[1, 1, 1], &[32]);
     assert_refused("decode granite-3.1-1b-a400m", "the model has 32");
+    assert_refused("cache --slots 1 --look-ahead 1", "needs a trace with `guess`");
 }
 
 #[test]

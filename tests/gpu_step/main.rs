@@ -8,3 +8,4 @@ mod faults;
 mod one_by_one;
 mod rig;
 mod serving;
+mod trace;

@@ -1,12 +1,14 @@
 """The plug-in on the CPU, against the same llama.cpp without it."""
 
+import json
 import shutil
+import subprocess
 from dataclasses import replace
 
 import gguf
 import numpy as np
 import pytest
-from conftest import FTGEN, RUNS, SHAPES, TINY, assert_like_stock, assert_served, error_of, models
+from conftest import ENVIRONMENT, FTGEN, RUNS, SHAPES, TINY, assert_like_stock, assert_served, error_of, models
 
 # ggml 1.0 with loaded backends, the same without OpenMP, and 0.12 and 0.9 with linked ones.
 BUILDS = ["source", "source-without-openmp", "9222", "7880"]
@@ -34,6 +36,14 @@ def test_a_program_without_a_pool_starts_no_more_threads_than_stock(llama, tiny)
     assert_served(ours)
     assert error_of(ours.logits[1], stock.logits[1]) < 2.5e-2
     assert ours.answers[3] - ours.answers[1] <= stock.answers[3] - stock.answers[1]
+
+
+def test_a_recorded_trace_is_replayed(llama, tiny, tmp_path):
+    trace = tmp_path / "trace.safetensors"
+    llama("9222", tiny["plain"], ["run 20 1", "run 1 5"], ["--trace", trace])
+    replay = [FTGEN, "bench", "cache", "--trace", trace, "--slots", "8", "--json"]
+    report = json.loads(subprocess.run(replay, env=ENVIRONMENT, capture_output=True, check=True).stdout)
+    assert (report["tokens"], report["layers"], report["experts"]) == (25, TINY.layers, TINY.experts)
 
 
 def test_an_unknown_ggml_is_declined_and_carries_on(llama, tiny):

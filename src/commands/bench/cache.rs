@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use ftgen::measure::CacheModel;
 use ftgen_runtime::gpu::cache::Fetch;
 use ftgen_runtime::{Policy, Pools};
@@ -34,6 +34,12 @@ pub struct Arguments {
     /// Tokens per step
     #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..=4096))]
     batch: u32,
+    /// A step's tokens follow each other, as drafted ones do, rather than belong to separate sequences
+    #[arg(long)]
+    drafts: bool,
+    /// Before each step, fetch the first N uncached experts of the trace's `guess` into spare slots
+    #[arg(long, value_name = "N", default_value_t = 0, value_parser = clap::value_parser!(u32).range(0..=256))]
+    look_ahead: u32,
     #[command(flatten)]
     common: Common,
 }
@@ -46,6 +52,12 @@ struct Case {
     hit_rate: f64,
     /// Of a step's distinct experts, the share that was fetched.
     fetch_rate: f64,
+    /// With look-ahead: the share of the misses that had been fetched early.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    covered: Option<f64>,
+    /// With look-ahead: the share of the early fetches that no route used.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    wasted: Option<f64>,
 }
 
 #[derive(Serialize)]
@@ -59,15 +71,25 @@ struct Report<'a> {
 }
 
 pub fn run(arguments: Arguments) -> Result<()> {
-    let trace = Trace::read(&arguments.trace)?;
+    let mut trace = Trace::read(&arguments.trace)?;
+    trace.drafts = arguments.drafts;
+    ensure!(
+        arguments.look_ahead == 0 || trace.has_guesses(),
+        "--look-ahead needs a trace with `guess`, expert ids of the shape [{}, {}, any]",
+        trace.tokens,
+        trace.layers
+    );
     let sweep = |sizes: &[usize]| -> Vec<_> {
         let cases = arguments.policy.iter().flat_map(|&policy| sizes.iter().map(move |&slots| (policy, slots)));
         cases.map(|(policy, slots)| replay(&trace, &arguments, policy, slots)).collect()
     };
     let (cases, Trace { tokens, layers, experts, .. }) = (sweep(&arguments.slots), &trace);
-    let mut table = Table::new("The cache, starting empty", &["policy", "slots", "cached", "hit rate", "fetch rate"]);
-    for Case { policy, slots, hit_rate, fetch_rate } in &cases {
+    let mut headings = vec!["policy", "slots", "cached", "hit rate", "fetch rate"];
+    headings.extend(["covered", "wasted"].into_iter().filter(|_| arguments.look_ahead > 0));
+    let mut table = Table::new("The cache, starting empty", &headings);
+    for Case { policy, slots, hit_rate, fetch_rate, covered, wasted } in &cases {
         let shares = [(*slots as f64 / (layers * experts) as f64).min(1.0), *hit_rate, *fetch_rate];
+        let shares = shares.into_iter().chain(*covered).chain(*wasted);
         table.row(
             [policy.to_string(), slots.to_string()].into_iter().chain(shares.map(|x| format!("{:.1}%", 100.0 * x))),
         );
@@ -103,9 +125,14 @@ fn replay(trace: &Trace, arguments: &Arguments, policy: Policy, slots: usize) ->
         )
     };
     let mut pools: Vec<_> = (0..count).map(pool).collect();
+    let (look_ahead, mut early_fetches, mut used) = (arguments.look_ahead as usize, 0, 0);
     for step in 0..trace.steps(batch) {
         for layer in 0..trace.layers {
-            pools[layer % count].step(layer / count, &trace.routes(step, layer, batch), fetch);
+            let (pool, routes) = (&mut pools[layer % count], trace.routes(step, layer, batch));
+            let early = pool.uncached(layer / count, trace.guesses(step, layer, batch), look_ahead);
+            early_fetches += early.len();
+            used += early.iter().filter(|&&expert| routes.contains(&(expert as i32))).count();
+            pool.step_after(&early, layer / count, &routes, fetch);
         }
     }
     let (mut active, mut missing, mut fetched) = (0, 0, 0);
@@ -117,5 +144,7 @@ fn replay(trace: &Trace, arguments: &Arguments, policy: Policy, slots: usize) ->
         slots,
         hit_rate: (active - missing) as f64 / active as f64,
         fetch_rate: fetched as f64 / active as f64,
+        covered: (look_ahead > 0).then(|| used as f64 / missing.max(1) as f64),
+        wasted: (look_ahead > 0).then(|| (early_fetches - used) as f64 / early_fetches.max(1) as f64),
     }
 }

@@ -40,6 +40,9 @@ pub struct Arguments {
     /// Tokens per step
     #[arg(long, value_delimiter = ',', default_value = "1", value_parser = clap::value_parser!(u32).range(1..=1024), help_heading = "Workload")]
     batch: Vec<u32>,
+    /// A step's tokens follow each other in the trace, as drafted ones do, rather than belong to separate sequences
+    #[arg(long, requires = "trace", help_heading = "Workload")]
+    drafts: bool,
     /// Timed passes through all layers at batch 1; larger batches get fewer, and a third as many warm up
     #[arg(long, default_value_t = 300, value_parser = clap::value_parser!(u32).range(1..=100_000), help_heading = "Workload")]
     tokens: u32,
@@ -104,7 +107,8 @@ pub fn run(arguments: Arguments) -> Result<()> {
     options.max_decode_tokens = arguments.batch.iter().fold(1, |most, &batch| most.max(batch as usize));
     options.tuned_decode_tokens = false;
     (options.policy, options.workspace_bytes) = (arguments.policy, Some(0));
-    let trace = arguments.trace.as_deref().map(Trace::read).transpose()?;
+    let mut trace = arguments.trace.as_deref().map(Trace::read).transpose()?;
+    trace.iter_mut().for_each(|trace| trace.drafts = arguments.drafts);
     let chosen = model.chosen_layers(&options)?;
     let fewest = chosen.iter().map(|layer| layer.spec.experts).fold(usize::MAX, usize::min);
     let routed = trace.as_ref().map_or(0, |trace| trace.experts);

@@ -1,9 +1,11 @@
-//! Recorded routes: a safetensors file whose `ids` are `[tokens, layers, top_k]`.
+//! Recorded routes: a safetensors file whose `ids` are `[tokens, layers, top_k]`. Its `guess`, if it has one,
+//! is `[tokens, layers, any]`: the experts that were expected a layer earlier, the likeliest first.
 
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 use ftgen_formats::limits;
+use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
 
 pub struct Trace {
@@ -12,7 +14,11 @@ pub struct Trace {
     pub top_k: usize,
     /// One more than the highest id.
     pub experts: usize,
+    /// Whether a batch is one sequence's next tokens, as when drafts are checked, rather than several sequences.
+    pub drafts: bool,
     ids: Vec<i32>,
+    /// Empty if the file has none that fit its `ids`.
+    guesses: Vec<i32>,
 }
 
 impl Trace {
@@ -31,22 +37,13 @@ impl Trace {
                 limits::TOP_K
             );
         };
-        let signed = match ids.dtype() {
-            Dtype::I8 | Dtype::I16 | Dtype::I32 | Dtype::I64 => true,
-            Dtype::U8 | Dtype::U16 | Dtype::U32 => false,
-            other => bail!("`ids` is of type {other}, not of integers"),
-        };
-        let id = |bytes: &[u8]| {
-            let mut wide = [if signed && bytes[bytes.len() - 1] >= 0x80 { 0xff } else { 0 }; 8];
-            wide[..bytes.len()].copy_from_slice(bytes);
-            let id = i64::from_le_bytes(wide);
-            ensure!((-1..limits::EXPERTS as i64).contains(&id), "the expert id {id} is out of range");
-            Ok(id as i32)
-        };
-        let ids: Vec<_> = ids.data().chunks(ids.dtype().bitsize() / 8).map(id).collect::<Result<_>>()?;
+        let fits = |guess: &TensorView| matches!(guess.shape(), [own @ .., _] if own == [tokens, layers]);
+        // Only some commands need guesses, so the others accept a file whatever those are.
+        let guesses = file.tensor("guess").ok().filter(fits).and_then(|guess| expert_ids(&guess).ok());
+        let (ids, guesses) = (expert_ids(&ids)?, guesses.unwrap_or_default());
         let experts = (ids.iter().fold(-1, |most, &id| id.max(most)) + 1) as usize;
         ensure!(experts > 0, "it routes to no expert");
-        Ok(Self { tokens, layers, top_k, experts, ids })
+        Ok(Self { tokens, layers, top_k, experts, drafts: false, ids, guesses })
     }
 
     /// Steps of this many tokens until every token has been used.
@@ -54,11 +51,40 @@ impl Trace {
         self.tokens.div_ceil(batch)
     }
 
-    /// A layer's ids in a step. A batch decodes that many evenly spaced parts of the trace side by side, and the trace
-    /// repeats in both tokens and layers.
+    /// A layer's ids in a step. The trace repeats in both tokens and layers.
     pub fn routes(&self, step: usize, layer: usize, batch: usize) -> Vec<i32> {
-        let row =
-            |sequence: usize| (sequence * self.tokens / batch + step) % self.tokens * self.layers + layer % self.layers;
-        (0..batch).flat_map(|sequence| &self.ids[row(sequence) * self.top_k..][..self.top_k]).copied().collect()
+        self.rows(step, layer, batch).flat_map(|row| &self.ids[row * self.top_k..][..self.top_k]).copied().collect()
     }
+
+    pub fn has_guesses(&self) -> bool {
+        !self.guesses.is_empty()
+    }
+
+    /// What was expected of that step: each token's best guess, then each one's second, and so on.
+    pub fn guesses(&self, step: usize, layer: usize, batch: usize) -> impl Iterator<Item = i32> {
+        let width = self.guesses.len() / (self.tokens * self.layers);
+        (0..width).flat_map(move |rank| self.rows(step, layer, batch).map(move |row| self.guesses[row * width + rank]))
+    }
+
+    /// Several sequences are evenly spaced parts of the trace.
+    fn rows(&self, step: usize, layer: usize, batch: usize) -> impl Iterator<Item = usize> {
+        let token = move |place| if self.drafts { step * batch + place } else { place * self.tokens / batch + step };
+        (0..batch).map(move |place| token(place) % self.tokens * self.layers + layer % self.layers)
+    }
+}
+
+fn expert_ids(ids: &TensorView) -> Result<Vec<i32>> {
+    let signed = match ids.dtype() {
+        Dtype::I8 | Dtype::I16 | Dtype::I32 | Dtype::I64 => true,
+        Dtype::U8 | Dtype::U16 | Dtype::U32 => false,
+        other => bail!("`ids` is of type {other}, not of integers"),
+    };
+    let id = |bytes: &[u8]| {
+        let mut wide = [if signed && bytes[bytes.len() - 1] >= 0x80 { 0xff } else { 0 }; 8];
+        wide[..bytes.len()].copy_from_slice(bytes);
+        let id = i64::from_le_bytes(wide);
+        ensure!((-1..limits::EXPERTS as i64).contains(&id), "the expert id {id} is out of range");
+        Ok(id as i32)
+    };
+    ids.data().chunks(ids.dtype().bitsize() / 8).map(id).collect()
 }

@@ -10,8 +10,8 @@ use anyhow::{Context, Result, ensure};
 use ftgen::embed::EngineReport;
 use ftgen_core::os::child;
 use ftgen_core::output::{Inputs, Output};
-use ftgen_runtime::Options;
 use ftgen_runtime::cpu::tier::Tier;
+use ftgen_runtime::{Options, trace};
 use serde_json::{Map, Value};
 
 use super::arguments::ExecutionArguments;
@@ -23,6 +23,9 @@ pub struct Arguments {
     /// Write the steps served, the layers declined and each model's report as JSON when the command ends
     #[arg(long, value_name = "FILE")]
     report: Option<PathBuf>,
+    /// Record every token's routes, for `ftgen bench cache`; steps on a GPU are then slower
+    #[arg(long, value_name = "FILE")]
+    trace: Option<PathBuf>,
     /// The command and its arguments, such as: llama-server -m model.gguf
     #[arg(required = true, trailing_var_arg = true, value_name = "COMMAND")]
     command: Vec<OsString>,
@@ -31,7 +34,11 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: Arguments) -> Result<()> {
-    let (plug_in, options) = (find_plug_in()?, options_text(&arguments.execution.options())?);
+    let mut options = arguments.execution.options();
+    // The command may change its folder.
+    options.trace = arguments.trace.as_deref().map(std::path::absolute).transpose()?;
+    options.trace.as_deref().map(trace::output).transpose()?;
+    let (plug_in, options) = (find_plug_in()?, options_text(&options)?);
     // A server may run for days before the report is due, so the path is tried now.
     let named = arguments.command.iter().flat_map(|word| {
         [Some(word.as_os_str()), word.to_str().and_then(|word| Some(word.split_once('=')?.1.as_ref()))]
