@@ -26,7 +26,7 @@ def main() -> None:
     arguments = parser.parse_args()
     tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.model, padding_side="left")
     model = transformers.AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32)
-    blocks = [module for module in model.modules() if hasattr(module, "experts")]
+    blocks: list[Any] = [module for module in model.modules() if hasattr(module, "experts")]
     routers = [(block.router if hasattr(block, "router") else block.gate).weight for block in blocks]
     calls: dict[str, list[torch.Tensor]] = {"ids": [], "guess": []}
     inputs: list[torch.Tensor] = []

@@ -7,6 +7,8 @@ use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
+use ftgen_core::disk;
+
 use crate::error::{error, require};
 use crate::{CheckpointError, Result};
 
@@ -129,6 +131,17 @@ impl LocalFile {
         let one_more = |kept| (kept < MOST_KEPT_OPEN).then_some(kept + 1);
         let kept = KEPT_OPEN.fetch_update(Ordering::Relaxed, Ordering::Relaxed, one_more).ok().map(|_| file);
         Ok(Self { path, kept, metadata })
+    }
+
+    /// The same version of the file, for [direct reads](disk::open_direct) if its file system has them.
+    pub fn direct(&self) -> Result<Self> {
+        let opened = disk::open_direct(&self.path).or_else(|cause| {
+            tracing::warn!("{} is read through the page cache: {cause}", self.path.display());
+            self.with_file(File::try_clone)
+        });
+        let kept = Some(opened?);
+        KEPT_OPEN.fetch_add(1, Ordering::Relaxed);
+        Ok(Self { path: self.path.clone(), kept, metadata: self.metadata.clone() })
     }
 
     /// Fails if the file has changed since it was opened, so that no model is a mixture of two.

@@ -175,6 +175,14 @@ impl Model {
         Ok(())
     }
 
+    /// A packed file again, whose [`Model::pack_expert`] then fills no page cache, and needs a page-aligned record.
+    pub fn for_direct_reads(&self) -> Result<Option<Self>> {
+        let Weights::Packed(packed) = &self.weights else { return Ok(None) };
+        let (layers, checksums) = (packed.layers.clone(), packed.checksums.clone());
+        let weights = Weights::Packed(PackedFile { file: packed.file.direct()?, layers, checksums, ..*packed });
+        Self::new(self.architecture(), self.layers().into(), weights).map(Some)
+    }
+
     /// Reads a packed file's layer, and fails where it does not match its checksums. Returns whether it has any.
     pub fn check_checksums(&self, number: usize) -> Result<bool> {
         if !matches!(&self.weights, Weights::Packed(PackedFile { checksums: Some(_), .. })) {

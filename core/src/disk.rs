@@ -1,6 +1,8 @@
 //! Files that other processes may read or write at the same moment.
 
+use std::fs::File;
 use std::io::Write;
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 use sha2::{Digest, Sha256};
@@ -38,6 +40,11 @@ pub fn write_atomically(path: &Path, bytes: &[u8]) -> Result<()> {
         pending.finish(&target)
     };
     write().map_err(Error::io(path))
+}
+
+/// Opens a file for reads that pass the page cache by. Their places, sizes and targets must be multiples of 4 KiB.
+pub fn open_direct(path: &Path) -> std::io::Result<File> {
+    File::options().read(true).custom_flags(libc::O_DIRECT).open(path)
 }
 
 /// SHA-256 in hexadecimal.

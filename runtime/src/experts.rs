@@ -9,6 +9,7 @@ use ftgen_core::output::{self, Inputs};
 use crate::cpu::{CpuExecutor, Output};
 use crate::gpu::GpuExecutor;
 use crate::gpu::cache::sizing::CacheSize;
+use crate::host_cache::HostCache;
 use crate::load::{self, Progress};
 use crate::setup::Setup;
 use crate::store::Records;
@@ -29,7 +30,7 @@ pub struct Experts {
 }
 
 enum Engine {
-    Cpu(Box<CpuExecutor>),
+    Cpu(Box<CpuExecutor>, Option<Box<HostCache>>),
     Gpu(OnGpu),
 }
 
@@ -114,7 +115,18 @@ impl Experts {
             report.fallbacks.extend(cpu.notes().iter().cloned().chain(crate::memory::huge_page_note()));
         }
         let engine = match (setup.device, cpu) {
-            (None, Some(cpu)) => Engine::Cpu(Box::new(cpu)),
+            (None, Some(cpu)) => {
+                let cache = |budget| HostCache::new(&records, budget, &cpu.seating().nodes, options.deadline());
+                let cache = options.host_bytes.map(cache).transpose()?.flatten();
+                if let Some(cache) = &cache {
+                    let note = cache.note(std::mem::replace(&mut report.host_bytes, cache.bytes()));
+                    if setup.asked.host_bytes.is_none() {
+                        tracing::warn!("{note}");
+                    }
+                    report.fallbacks.push(note);
+                }
+                Engine::Cpu(Box::new(cpu), cache.map(Box::new))
+            }
             (Some(device), cpu) => {
                 let mut gpu = GpuExecutor::new(&device, bundle, records.clone(), cpu, options)?;
                 setup.decided.fetch_fraction.map_or(Ok(()), |fraction| gpu.start_split(fraction))?;
@@ -154,7 +166,10 @@ impl Experts {
             return Err(Error::Input(format!("y has {} values, and x has {}", y.len(), step.x.len())));
         }
         match &mut self.engine {
-            Engine::Cpu(cpu) => cpu.run_on(threads, &self.records[index], step, Output::Tokens(y))?,
+            Engine::Cpu(cpu, cache) => {
+                let cache = cache.as_deref_mut().map(|cache| (cache, index));
+                cpu.run_from(cache, threads, &self.records[index], step, Output::Tokens(y))?
+            }
             Engine::Gpu(gpu) => gpu.get()?.run_host(index, step, y)?,
         }
         let tokens = y.len() / self.layers[index].hidden;
@@ -246,9 +261,9 @@ impl Experts {
     /// With a GPU, it reads the cache's counters: do not call it while a stream is being captured.
     pub fn report(&mut self) -> Result<Report> {
         let mut report = Report { steps: self.steps, ..self.report.clone() };
-        if let Engine::Gpu(gpu) = &mut self.engine {
-            let gpu = gpu.get()?;
-            report.fallbacks.append(&mut report.gpu.insert(gpu.report()?).fallbacks);
+        match &mut self.engine {
+            Engine::Cpu(_, cache) => report.disk = cache.as_deref().map(HostCache::report),
+            Engine::Gpu(gpu) => report.fallbacks.append(&mut report.gpu.insert(gpu.get()?.report()?).fallbacks),
         }
         Ok(report)
     }
@@ -264,7 +279,7 @@ impl Experts {
     pub fn gpu(&mut self) -> Result<&mut GpuExecutor> {
         match &mut self.engine {
             Engine::Gpu(gpu) => gpu.get(),
-            Engine::Cpu(_) => Err(no_gpu()),
+            Engine::Cpu(..) => Err(no_gpu()),
         }
     }
 }

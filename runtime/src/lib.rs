@@ -11,6 +11,8 @@ mod experts;
 pub mod gpu;
 mod handover;
 #[doc(hidden)]
+pub mod host_cache;
+#[doc(hidden)]
 pub mod load;
 mod model;
 mod options;
@@ -39,6 +41,7 @@ pub use ftgen_core::{abi, bundle, disk, kernel_struct, os::memory};
 pub use gpu::GpuReport;
 pub use gpu::step::abi::Stats as CacheStats;
 pub use handover::Handover;
+pub use host_cache::DiskReport;
 pub use load::Progress;
 pub use model::{Layer, Model};
 pub use options::{Backend, Options, Policy, Pools, Wait};

@@ -9,6 +9,7 @@ use ftgen_core::Size;
 use ftgen_formats::{LayerSpec, RecordLayout};
 
 use crate::cpu::placement::Placement;
+use crate::host_cache::PackedLayer;
 use crate::store::Records;
 use crate::{Error, Model, Options, Result, memory};
 
@@ -48,6 +49,7 @@ pub fn records(model: &Model, options: &Options, progress: &(dyn Fn(Progress) + 
         mappings.push(mapping);
     }
     check_fit(total.saturating_sub(checkpoint.bytes_freed_by_packing()), memory::available())?;
+    let direct = options.host_bytes.map(|_| checkpoint.for_direct_reads()).transpose()?.flatten().map(Arc::new);
     let numbers: Vec<_> = layers.iter().map(|layer| layer.number).collect();
     let (seating, done) = (Placement::from(options).resolve()?, AtomicU64::new(0));
     let load = |(Layer { number, spec }, mapping): (&Layer, Option<MappedLayer>)| {
@@ -55,7 +57,9 @@ pub fn records(model: &Model, options: &Options, progress: &(dyn Fn(Progress) + 
         if let Some(layer) = mapping {
             let record_bytes = layer.len() / spec.experts;
             let bytes = owned.start * record_bytes..owned.end * record_bytes;
-            return Ok(Records::mapping(spec, owned, MappedPart { layer, bytes }));
+            let mut records = Records::mapping(spec, owned, MappedPart { layer, bytes });
+            records.packed = direct.clone().map(|file| PackedLayer { file, number: *number });
+            return Ok(records);
         }
         Records::build_on(&seating.nodes, spec, owned, |expert, record| {
             checkpoint.pack_expert(*number, expert, record)?;
@@ -73,11 +77,18 @@ pub fn records(model: &Model, options: &Options, progress: &(dyn Fn(Progress) + 
 pub fn check_fit(needed: u64, available: Option<u64>) -> Result<()> {
     let Some(available) = available.filter(|&available| needed > available) else { return Ok(()) };
     Err(Error::Memory(format!(
-        "the experts need {} of memory, and {} are available. Write them to a file with `ftgen pack` \
-         and run that on the CPU backend, which reads them from disk; or load fewer layers or a smaller format",
+        "the experts need {} of memory, and {} are available. {}; or load fewer layers or a smaller format",
         Size(needed),
-        Size(available)
+        Size(available),
+        advice_to_pack(needed)
     )))
+}
+
+pub fn advice_to_pack(bytes: u64) -> String {
+    let size = Size(bytes);
+    format!(
+        "`ftgen pack MODEL -o FILE` writes them to a file of {size}, from which the CPU backend reads them on demand"
+    )
 }
 
 struct MappedPart {

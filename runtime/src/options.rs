@@ -76,6 +76,9 @@ pub struct Options {
     pub layers: Option<Vec<usize>>,
     /// The experts that this instance owns; all by default. Routes to the others add nothing.
     pub experts: Option<Range<usize>>,
+    /// The most RAM for a packed file's experts, on the `cpu` backend. The others are read when they are routed to. By
+    /// default it is all of them, or three quarters of the available memory if they do not fit.
+    pub host_bytes: Option<usize>,
     /// A file that gets every step's routes, for `ftgen bench cache`. GPU steps then block the host, and cannot be captured.
     pub trace: Option<PathBuf>,
 
@@ -119,7 +122,7 @@ pub struct Options {
     pub fetch_fraction: Option<f32>,
     /// How the GPU waits for the CPU.
     pub wait: Wait,
-    /// The longest that the GPU waits for the CPU, in milliseconds.
+    /// The longest that the GPU waits for the CPU, or a step for the disk, in milliseconds.
     pub deadline_ms: u64,
 }
 
@@ -144,6 +147,7 @@ impl Default for Options {
             ignore_profile: false,
             layers: None,
             experts: None,
+            host_bytes: None,
             trace: None,
             threads: None,
             cores: None,

@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use crate::{Backend, GpuReport, Precision};
+use crate::{Backend, DiskReport, GpuReport, Precision};
 
 /// How the experts are being run, and every way in which that is less than it could be.
 #[derive(Clone, Debug, Default, Serialize)]
@@ -24,6 +24,8 @@ pub struct Report {
     pub steps: u64,
     /// The GPU's cache and split, on a GPU backend.
     pub gpu: Option<GpuReport>,
+    /// The cache in RAM, where it does not hold every expert.
+    pub disk: Option<DiskReport>,
     /// Each fallback, with its reason.
     pub fallbacks: Vec<String>,
 }

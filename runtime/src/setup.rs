@@ -1,14 +1,16 @@
 //! Settles where a model will run, before any kernel is built or any weight is read.
 
+use ftgen_core::Size;
+
 use crate::bundle::{Family, Key, Problem};
 use crate::cpu::tier::Tier;
 use crate::gpu::cache::sizing::CacheSize;
 use crate::gpu::compiler;
 use crate::gpu::driver::Device;
 use crate::gpu::executor::most_overhead_bytes;
-use crate::load::{owned, owned_bytes};
+use crate::load::{advice_to_pack, owned, owned_bytes};
 use crate::profile::{Hardware, Profile, Served};
-use crate::{Backend, Bundle, Model, Options, Result};
+use crate::{Backend, Bundle, Error, Model, Options, Result, host_cache, memory};
 
 #[derive(Clone)]
 pub struct Setup {
@@ -34,6 +36,8 @@ pub struct Decisions {
     pub max_decode_tokens: Option<usize>,
     /// The link's share of a hybrid step's misses, if the profile has measured it.
     pub fetch_fraction: Option<f64>,
+    /// The RAM for the experts, if the others stay on disk.
+    pub host_bytes: Option<usize>,
 }
 
 impl Setup {
@@ -74,6 +78,7 @@ impl Setup {
         if options.backend == Backend::Auto {
             setup.decided.backend = setup.best_backend(&profile, experts, bytes, tier.is_ok())?;
         }
+        setup.choose_host_bytes(model, bytes)?;
         if let Some(device) = &setup.device {
             let (problem, card) = (&setup.problems[0], &device.info().name);
             if setup.decided.backend == Backend::Hybrid {
@@ -102,6 +107,7 @@ impl Setup {
             isa: decided.tier.map(|tier| tier.name().to_owned()),
             threads: asked.threads.or(decided.threads),
             max_decode_tokens: decided.max_decode_tokens.unwrap_or(asked.max_decode_tokens),
+            host_bytes: decided.host_bytes,
             ..asked.clone()
         }
     }
@@ -120,6 +126,32 @@ impl Setup {
         };
         let gpu = gpu.filter(|(family, _)| *family != Family::GpuPrefill || self.asked.uses_prefill());
         cpu.chain(gpu).flat_map(keys).collect()
+    }
+
+    /// Leaves experts on disk if their `bytes` are more than was asked, or than there is.
+    fn choose_host_bytes(&mut self, model: &Model, bytes: u64) -> Result<()> {
+        let Some(budget) = host_cache::budget(bytes, &self.asked, memory::available()) else { return Ok(()) };
+        match (model.checkpoint.is_packed(), self.decided.backend) {
+            (true, Backend::Cpu) => {}
+            // Loading knows what a hand-over frees, and refuses what does not fit.
+            _ if self.asked.host_bytes.is_none() => return Ok(()),
+            (false, _) => {
+                let (size, advice) = (Size(bytes), advice_to_pack(bytes));
+                return Err(Error::Memory(format!("the experts take {size}, past the option `host_bytes`. {advice}")));
+            }
+            // The mapping is read once.
+            (true, Backend::Gpu) => return Ok(()),
+            (true, _) if self.asked.backend == Backend::Auto => {
+                self.fallbacks.push("no GPU is used: its cache needs every expert in RAM".into());
+                (self.decided.backend, self.device) = (Backend::Cpu, None);
+            }
+            (true, backend) => {
+                let needs = format!("the backend {backend} needs every expert in RAM");
+                return Err(Error::Input(format!("{needs}; use cpu, or leave out the option `host_bytes`")));
+            }
+        }
+        self.decided.host_bytes = Some(budget);
+        Ok(())
     }
 
     /// Sets the tier, and returns why it is not a better one.

@@ -7,6 +7,7 @@ use ftgen_formats::{LayerSpec, RecordLayout};
 use rayon::prelude::*;
 
 use crate::Result;
+use crate::host_cache::PackedLayer;
 use crate::memory::HostMemory;
 
 /// One layer's records, one after another, for the experts that this instance owns.
@@ -16,6 +17,8 @@ pub struct Records {
     pub owned: Range<usize>,
     /// They are a read-only mapping of a packed file rather than the process's own memory.
     pub mapped: bool,
+    /// That file, if a cache in RAM is to read them rather than the mapping.
+    pub packed: Option<PackedLayer>,
     memory: Box<dyn Deref<Target = [u8]> + Send + Sync>,
 }
 
@@ -42,7 +45,7 @@ impl Records {
         workers::run(|| {
             records.try_for_each(|(record, expert)| interrupt::check().and_then(|()| pack(expert, record)))
         })?;
-        Ok(Self { spec: spec.clone(), layout, owned, mapped: false, memory: Box::new(memory) })
+        Ok(Self { spec: spec.clone(), layout, owned, mapped: false, packed: None, memory: Box::new(memory) })
     }
 
     /// Uses a mapping of the owned experts' records as it is.
@@ -53,7 +56,7 @@ impl Records {
     ) -> Self {
         let layout = RecordLayout::new(spec);
         assert_eq!(map.len(), owned.len() * layout.bytes, "a mapping of other records");
-        Self { spec: spec.clone(), layout, owned, mapped: true, memory: Box::new(map) }
+        Self { spec: spec.clone(), layout, owned, mapped: true, packed: None, memory: Box::new(map) }
     }
 
     /// The layer's first `count` experts, each random.

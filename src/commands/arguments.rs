@@ -5,6 +5,7 @@ use std::path::PathBuf;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use ftgen_checkpoint::{ACTIVATIONS, Model, ModelOptions, WRITERS};
+use ftgen_core::Size;
 use ftgen_runtime::{Backend, Options, Precision};
 
 #[derive(clap::Args)]
@@ -94,6 +95,9 @@ pub struct RunArguments {
     /// Experts that the GPU cache holds [default: what fits]
     #[arg(long)]
     pub slots: Option<usize>,
+    /// The most RAM for the experts, such as 48G; the others are read from disk [default: all, if they fit]
+    #[arg(long, value_name = "SIZE")]
+    pub host_bytes: Option<Size>,
     /// The bound on the relative error: 2.5e-2 or 6e-3 [default: fast]
     #[arg(long, value_parser = one_of(Precision::ALL, Precision::name), ignore_case = true)]
     pub precision: Option<Precision>,
@@ -126,6 +130,7 @@ impl RunArguments {
         (options.slots, options.device) = (self.slots, self.device);
         (options.precision, options.reproducible) = (self.precision.unwrap_or_default(), self.reproducible);
         options.reserve_bytes = self.reserve_mib.map(|mib| (mib as usize) << 20);
+        options.host_bytes = self.host_bytes.map(|size| size.0 as usize);
         options.ignore_profile = self.ignore_profile;
         options.tuned_decode_tokens = true;
         options

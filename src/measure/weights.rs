@@ -25,13 +25,13 @@ pub fn repeated_records(few: &Records, count: usize) -> Result<Records> {
     })
 }
 
-/// A model's records, where a synthetic one repeats a few experts.
+/// A model's records, where a synthetic one that is not in a file repeats a few experts.
 pub fn cold_records(
     model: &Model,
     options: &Options,
     progress: &(dyn Fn(Progress) + Sync),
 ) -> Result<Vec<Arc<Records>>> {
-    if !model.checkpoint.is_synthetic() {
+    if !model.checkpoint.is_synthetic() || model.checkpoint.is_packed() {
         return records(model, options, progress);
     }
     let (layers, nodes) = (model.chosen_layers(options)?, Placement::from(options).resolve()?.nodes);

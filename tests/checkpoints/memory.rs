@@ -90,7 +90,7 @@ fn mappings_of(file: &Path) -> Vec<String> {
 }
 
 #[test]
-fn a_packed_file_larger_than_memory_is_served_from_a_shared_mapping() {
+fn a_packed_file_is_mapped_or_if_larger_than_memory_read_on_demand() {
     const LAYERS: usize = 100;
     const EXPERTS: usize = 4096;
     let config = sparse_model([1024, 1024, 1]);
@@ -103,6 +103,7 @@ fn a_packed_file_larger_than_memory_is_served_from_a_shared_mapping() {
             header["layers"][0]["spec"]["experts"] = EXPERTS.into();
             let layer = |number| json!({"number": number, "spec": header["layers"][0]["spec"]});
             header["layers"] = (0..LAYERS).map(layer).collect();
+            header["checksums"] = json!(null);
         });
     });
     // 2.6 TB, of which only the last expert is stored.
@@ -118,6 +119,7 @@ fn a_packed_file_larger_than_memory_is_served_from_a_shared_mapping() {
         experts.forward(layer, &HostStep { x: &x, ids: &[expert], weights: &[1.0] }, &mut y).unwrap();
         let mappings = mappings_of(file);
         assert!(!mappings.is_empty() && mappings.iter().all(|line| line.contains(" r--s ")), "{mappings:?}");
+        assert_eq!(experts.report().unwrap().disk.map(|disk| disk.reads), (file == huge).then_some(1));
         y
     };
     let expected = forward(&small, 0, 0);

@@ -27,6 +27,8 @@ fn a_model_s_parts_go_where_there_is_room() {
     let hybrid = plan("8G", &format!("{}B", (1 << 30) + bytes("other_weights") + bytes("experts") / 4));
     assert_eq!((&hybrid["backend"], &hybrid["cached"]), (&json!("hybrid"), &json!(0.25)));
     assert!(hybrid["command"].as_str().unwrap().ends_with("--cpu-moe"));
+    let on_disk = plan(&format!("{}B", on_cpu["ram_bytes"].as_u64().unwrap() - 1), "0");
+    assert!(on_disk["command"].is_null() && on_disk["disk_command"].as_str().unwrap().contains("--packed-copy"));
     assert!(succeed(ftgen("plan", &file).args(["--ram", "512M"])).contains("does not fit"));
 }
 

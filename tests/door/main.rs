@@ -1,5 +1,6 @@
 //! What an engine meets on the CPU, through the public interface: its steps, its threads and the options.
 
+mod disk;
 mod options;
 mod steps;
 mod threads;

@@ -46,6 +46,32 @@ def test_a_recorded_trace_is_replayed(llama, tiny, tmp_path):
     assert (report["tokens"], report["layers"], report["experts"]) == (25, TINY.layers, TINY.experts)
 
 
+@pytest.mark.parametrize("shape", ["plain", "biased"])
+def test_experts_stay_on_disk_once_the_user_names_a_folder(llama, tiny, tmp_path, shape):
+    model, folder = shutil.copy(tiny[shape], tmp_path / "model é.gguf"), tmp_path / "copies"
+    bounded = ["--host-bytes", "1M"]
+    unasked = llama("9222", model, ftgen=bounded)
+    assert "--packed-copy" in unasked.errors and unasked.report["steps"] == 0 and not folder.exists()
+    assert_like_stock(unasked, llama("9222", model, ftgen=None), 0)
+
+    bounded += ["--packed-copy", folder]
+    assert "maps the model" in llama("9222", model, ftgen=bounded, mmap=0).errors
+    whole = llama("9222", model)
+    for writes in True, False:
+        ours = llama("9222", model, ftgen=bounded)
+        assert_served(ours, STEPS)
+        assert_like_stock(ours, whole, 0)
+        assert ("ftgen: writes" in ours.errors) == writes and "the others on disk" in ours.errors
+        assert ours.report["instances"][0]["disk"]["reads"] > 0 and ours.report["instances"][0]["host_bytes"] <= 1 << 20
+
+    tensors = {tensor.name: tensor.data for tensor in gguf.GGUFReader(model, "r+").tensors}
+    tensors["blk.0.ffn_up_exps.weight"][:] = tensors["blk.0.ffn_gate_exps.weight"]
+    tensors["blk.0.ffn_up_exps.weight"].flush()
+    changed = llama("9222", model, ftgen=bounded)
+    assert error_of(changed.logits[1], whole.logits[1]) > 0.01, "the change matters"
+    assert_like_stock(changed, llama("9222", model), 0)
+
+
 def test_an_unknown_ggml_is_declined_and_carries_on(llama, tiny):
     ours = llama("6191", tiny["plain"])
     assert_like_stock(ours, llama("6191", tiny["plain"], ftgen=None), 0)

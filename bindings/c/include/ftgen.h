@@ -7,7 +7,7 @@
  *
  *   The model  format, activation, alpha, limit, caps, weight_on_input, revision, adapter, writer, ignore
  *   Kernels    bundle, precision ("fast", "precise"), reproducible, ignore_profile
- *   Where      backend ("auto", "cpu", "gpu", "offload", "hybrid"), layers, experts, trace
+ *   Where      backend ("auto", "cpu", "gpu", "offload", "hybrid"), layers, experts, host_bytes, trace
  *   The CPU    threads, cores, rank, openmp, isa, dedup
  *   The GPU    device, current_context, max_decode_tokens, tuned_decode_tokens, workspace_bytes
  *   Its cache  slots, cache_bytes, reserve_bytes, policy ("decayed", "lru"), pools ("layout", "layer"), usage,

@@ -1,6 +1,11 @@
+import os
+from pathlib import Path
+
 import pytest
 import torch
 import transformers
+
+FTGEN = os.environ.get("FTGEN_BIN", Path(__file__).parents[3] / "target/debug/ftgen")
 
 
 def pytest_collection_modifyitems(items):

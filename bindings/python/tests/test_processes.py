@@ -8,6 +8,7 @@ import textwrap
 import ftgen
 import numpy as np
 import pytest
+from conftest import FTGEN
 
 PRELUDE = """
 import ftgen, multiprocessing, os, signal, sys, threading, time, numpy as np
@@ -39,6 +40,39 @@ def test_a_forked_child_loads_steps_and_drops(python):
         with multiprocessing.get_context("fork").Pool(2) as pool:
             assert all((y == want).all() for pair in pool.map(work, range(4)) for y in pair)
     """)
+
+
+def test_experts_on_disk_are_read_in_a_forked_child_and_without_threads(python, tiny, tmp_path):
+    packed = tmp_path / "experts.ftgen"
+    subprocess.run([FTGEN, "pack", tiny, "-o", packed], check=True)
+    script = f"""
+        want = ftgen.Experts(MODEL, "cpu", threads=1).forward(0, *step)
+        experts = ftgen.Experts({str(packed)!r}, "cpu", threads=1, host_bytes=100_000)
+        if os.fork() == 0:
+            signal.alarm(20)
+            assert (experts.forward(0, *step) == want).all() and experts.report()["disk"]["reads"] == 2
+            del experts
+            os._exit(0)
+        assert os.wait()[1] == 0 and (experts.forward(0, *step) == want).all()
+    """
+    python(script)
+    python(script, RUST_MIN_STACK=str(1 << 60))
+
+
+def test_experts_on_disk_take_their_budget_and_little_more(python, tmp_path):
+    """The experts are six times the budget, and every one of them is routed to."""
+    packed = tmp_path / "experts.ftgen"
+    subprocess.run([FTGEN, "pack", "granite-3.1-1b-a400m", "--format", "q2_k", "-o", packed], check=True)
+    python(f"""
+        def resident():
+            return int(open("/proc/self/statm").read().split()[1]) * os.sysconf("SC_PAGESIZE")
+        experts = ftgen.Experts({str(packed)!r}, "cpu", threads=2, host_bytes=64 << 20)
+        before = resident()
+        for layer in experts.layers:
+            experts.forward(layer, np.ones((4, 1024), "f"), np.arange(32).reshape(4, 8), np.ones((4, 8), "f"))
+        assert 60 << 20 < resident() - before < 80 << 20, resident() - before
+    """)
+    packed.unlink()
 
 
 def test_a_fork_during_another_thread_s_step_is_an_error_and_no_hang(python):

@@ -14,8 +14,8 @@ from pathlib import Path
 import pytest
 import tokenizers
 import transformers
+from conftest import FTGEN
 
-FTGEN = os.environ.get("FTGEN_BIN", Path(__file__).parents[3] / "target/debug/ftgen")
 DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 

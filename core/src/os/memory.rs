@@ -8,6 +8,7 @@ use std::sync::Once;
 
 use memmap2::{Advice, Mmap, MmapMut, MmapOptions};
 
+use super::process::mapping_at;
 use super::topology::{System, mask_of};
 use crate::{Error, Result};
 
@@ -17,18 +18,29 @@ const HUGE_PAGE_BYTES: usize = 2 << 20;
 pub struct HostMemory {
     map: MmapMut,
     used: Range<usize>,
+    /// The address of its first used byte.
+    start: usize,
 }
 
 impl HostMemory {
     pub fn new(bytes: usize) -> Result<Self> {
         // Only aligned spans become huge pages. The slack around them is never touched, so it costs nothing.
         let alignment = if bytes < HUGE_PAGE_BYTES { 1 } else { HUGE_PAGE_BYTES };
-        let map = MmapMut::map_anon(bytes.saturating_add(alignment - 1))
+        let mut map = MmapMut::map_anon(bytes.saturating_add(alignment - 1))
             .map_err(|error| Error::Memory(format!("cannot allocate {bytes} bytes of host memory: {error}")))?;
         let start = map.as_ptr().align_offset(alignment);
         // `huge_page_note` reports a system that has none.
         let _ = map.advise_range(Advice::HugePage, start, bytes);
-        Ok(Self { map, used: start..start + bytes })
+        Ok(Self { start: map.as_mut_ptr() as usize + start, map, used: start..start + bytes })
+    }
+
+    /// For parts that several threads write at once. It makes no reference to the whole.
+    pub fn start(&self) -> *mut u8 {
+        self.start as *mut u8
+    }
+
+    pub fn size(&self) -> usize {
+        self.used.len()
     }
 
     /// Memory spread evenly over the NUMA nodes whose threads will read it. A denial is only a warning.
@@ -96,14 +108,7 @@ pub unsafe fn discard(bytes: &[u8]) -> bool {
 
 /// Whether an address lies in a shared mapping, whose pages outlive [`discard`].
 pub fn is_shared_mapping(address: usize) -> bool {
-    let shares_it = |line: &str| {
-        let (range, rest) = line.split_once(' ')?;
-        let (start, end) = range.split_once('-')?;
-        let range = usize::from_str_radix(start, 16).ok()?..usize::from_str_radix(end, 16).ok()?;
-        range.contains(&address).then(|| rest.as_bytes().get(3) == Some(&b's'))
-    };
-    String::from_utf8_lossy(&std::fs::read("/proc/self/maps").unwrap_or_default()).lines().find_map(shares_it)
-        == Some(true)
+    mapping_at(address).is_some_and(|mapping| mapping.is_shared)
 }
 
 /// The bytes that this process can still allocate, within its cgroup's limit.

@@ -17,15 +17,28 @@ fn maps() -> String {
     String::from_utf8_lossy(&std::fs::read("/proc/self/maps").unwrap_or_default()).into_owned()
 }
 
+/// What lies at an address.
+pub struct Mapping {
+    pub is_shared: bool,
+    /// The file by its real path, and the address's place in it.
+    pub file: Option<(PathBuf, u64)>,
+}
+
+pub fn mapping_at(address: usize) -> Option<Mapping> {
+    let holding = |line: &str| {
+        let mut words = line.split(' ');
+        let (start, end) = words.next()?.split_once('-')?;
+        let range = usize::from_str_radix(start, 16).ok()?..usize::from_str_radix(end, 16).ok()?;
+        let (is_shared, offset) = (words.next()?.ends_with('s'), u64::from_str_radix(words.next()?, 16).ok()?);
+        let file = || Some((line[line.find('/')?..].into(), offset + (address - range.start) as u64));
+        range.contains(&address).then(|| Mapping { is_shared, file: file() })
+    };
+    maps().lines().find_map(holding)
+}
+
 /// The program or library that this code is a part of, by its real path.
 pub fn own_file() -> Option<PathBuf> {
-    let address = own_file as *const () as usize;
-    let holds_us = |line: &str| {
-        let (start, end) = line.split_once(' ')?.0.split_once('-')?;
-        let range = usize::from_str_radix(start, 16).ok()?..usize::from_str_radix(end, 16).ok()?;
-        range.contains(&address).then_some(line[line.find('/')?..].into())
-    };
-    maps().lines().find_map(holds_us)
+    Some(mapping_at(own_file as *const () as usize)?.file?.0)
 }
 
 /// The program or library that holds an address.

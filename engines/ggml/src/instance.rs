@@ -12,13 +12,13 @@ use ftgen_runtime::gpu::cache::sizing::CacheSize;
 use ftgen_runtime::gpu::driver::{Buffer, Stream};
 use ftgen_runtime::setup::Setup;
 use ftgen_runtime::store::Records;
-use ftgen_runtime::{load, memory};
+use ftgen_runtime::{host_cache, memory};
 
 use crate::block::Block;
 use crate::card::Card;
 use crate::ggml::Node;
 use crate::layer::Layer;
-use crate::{lock, options, report, team};
+use crate::{lock, options, packed_copy, report, team};
 
 /// What stays free on a card, as under llama.cpp's own `--fit`: ggml-cuda's pool grows with batches and contexts.
 const RESERVE_BYTES: usize = 1 << 30;
@@ -61,7 +61,7 @@ impl Plan {
         let geometry = Model { checkpoint: ftgen_checkpoint::Model::synthetic(specs, 0)? };
         let device = card.map(|card| card.lane().map(|lane| lane.stream.device().clone())).transpose()?;
         let mut options = options().clone();
-        (options.layers, options.experts, options.openmp) = (None, None, false);
+        (options.layers, options.experts, options.openmp, options.host_bytes) = (None, None, false, None);
         if device.is_none() {
             options.backend = Backend::Cpu;
         } else {
@@ -105,14 +105,23 @@ impl Instance {
         card: Option<&'static Card>,
         threads: usize,
     ) -> Vec<Result<(Arc<Self>, usize), String>> {
+        let added = layers.iter().map(|layer| layer.added_bytes()).sum::<u64>();
+        let too_little = memory::available().filter(|&available| added > available);
+        let budget = host_cache::budget(layers.iter().map(|layer| layer.record_bytes()).sum(), options(), too_little);
         let mut packed: Vec<Result<Arc<Records>, String>> = Vec::new();
-        let mut attempt = |card| -> Result<Self> {
-            let plan = Plan::new(layers, card, threads)?;
+        if let Some(budget) = budget {
+            match packed_copy::records(layers, budget) {
+                Ok(records) => packed.extend(records.into_iter().map(|layer| layer.map_err(|error| error.to_string()))),
+                Err(error) => return vec![Err(error.to_string()); layers.len()],
+            }
+        }
+        let mut attempt = |card: Option<&'static Card>| -> Result<Self> {
+            if card.is_some() && budget.is_some() {
+                return Err(ftgen::Error::Memory("its cache needs every expert in RAM".into()));
+            }
+            let mut plan = Plan::new(layers, card, threads)?;
+            plan.setup.decided.host_bytes = budget;
             if packed.is_empty() {
-                let added = layers.iter().map(|layer| layer.added_bytes()).sum();
-                let too_large =
-                    |_| ftgen::Error::Memory("the experts are larger than the free memory, so they stay mapped".into());
-                load::check_fit(added, memory::available()).map_err(too_large)?;
                 let seating = Placement::from(options()).resolve()?;
                 let pack = |layer: &Arc<Layer>| layer.pack(&seating.nodes).map_err(|error| error.to_string());
                 seating.load(|| packed.extend(layers.iter().map(pack)));
@@ -147,7 +156,8 @@ impl Instance {
             Vec::from_iter(layers.iter().map(|layer| layer.format.as_str()).collect::<BTreeSet<_>>()).join(", ");
         let cpu = report.isa.as_ref().map(|tier| format!("the CPU ({tier})"));
         let places = Vec::from_iter(report.gpu.map(|gpu| gpu.device).into_iter().chain(cpu)).join(" and ");
-        format!("serves the experts of {} layers ({formats}; {}) on {places}", layers.len(), Size(report.host_bytes))
+        let (size, rest) = (Size(report.host_bytes), report.disk.map_or("", |_| " in RAM, and the others on disk"));
+        format!("serves the experts of {} layers ({formats}; {size}{rest}) on {places}", layers.len())
     }
 
     pub fn is_on(&self, card: &Card) -> bool {

@@ -1,12 +1,13 @@
 //! One layer's tensors in llama.cpp's memory: packing them, giving their pages back, and restoring them.
 
+use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
 use ftgen::{Error, Handover, LayerConfig, MemoryTensor, Model, Result};
 use ftgen_core::os::memory::discard;
 use ftgen_core::workers;
-use ftgen_formats::{Activation, LayerSpec, Projection, Restorer};
+use ftgen_formats::{Activation, LayerSpec, Projection, RecordLayout, Restorer};
 use ftgen_runtime::store::Records;
 use rayon::prelude::*;
 
@@ -54,6 +55,7 @@ pub struct Layer {
     /// The tensors' ids and the function, by which a block is known to be this layer's.
     tensors: Vec<usize>,
     activation: Activation,
+    addresses: Vec<usize>,
     pub buffers: Vec<Buffer>,
     stacks: Vec<Stack>,
     /// It has this layer alone, as number 0.
@@ -104,6 +106,7 @@ impl Layer {
             name: block.down().name().to_owned(),
             tensors: tensors_of(block).map(|(.., tensor)| tensor.id()).collect(),
             activation,
+            addresses: tensors_of(block).map(|(.., tensor)| tensor.data.get().addr()).collect(),
             buffers: tensors_of(block).filter_map(|(.., tensor)| tensor.buffer).collect(),
             stacks: block.products.iter().map(stack).collect(),
             model: handover.finish()?,
@@ -113,6 +116,27 @@ impl Layer {
 
     pub fn spec(&self) -> &LayerSpec {
         &self.model.checkpoint.layers()[0].spec
+    }
+
+    /// Where each of its tensors begins.
+    pub fn addresses(&self) -> impl Iterator<Item = usize> {
+        self.addresses.iter().copied()
+    }
+
+    /// Of all its experts, once they are packed.
+    pub fn record_bytes(&self) -> u64 {
+        (self.spec().experts * RecordLayout::new(self.spec()).bytes) as u64
+    }
+
+    pub fn write_packed(&self, path: &Path) -> Result<()> {
+        Ok(self.model.checkpoint.write_packed(path, &|_| {}).map(drop)?)
+    }
+
+    pub fn give_mapped_pages_back(&self) {
+        for stack in self.stacks.iter().filter(|stack| stack.memory == Memory::MappedFile) {
+            // SAFETY: the pages come again from their file.
+            unsafe { discard(stack.bytes.as_ref()) };
+        }
     }
 
     pub fn is_computed_by(&self, block: &Block) -> bool {

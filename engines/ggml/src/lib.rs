@@ -17,6 +17,7 @@ mod instance;
 mod layer;
 mod layers;
 mod lent_pool;
+mod packed_copy;
 mod report;
 mod staging;
 mod team;

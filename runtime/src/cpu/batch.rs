@@ -7,7 +7,6 @@ use ftgen_formats::limits;
 
 use super::kernels::{Kernels, ROUTE_PADDING, Route};
 use crate::memory::HostMemory;
-use crate::store::Records;
 use crate::{HostStep, Result};
 
 /// Longer batches run in chunks. Scratch memory is only touched as far as batches reach.
@@ -21,6 +20,16 @@ pub struct Pass {
     /// A place in [`Kernels::paths`].
     pub path: usize,
     pub routes: Range<usize>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Filling {
+    /// Where the weighted rows go, in the step's order. Without it, they go to scratch memory.
+    pub rows: Option<*mut f32>,
+    /// Whether an expert is read once for all its routes.
+    pub dedup: bool,
+    /// Whether only the paths with the written arithmetic may run.
+    pub exact: bool,
 }
 
 /// Every vector has its full capacity from the start, so that a step allocates nothing.
@@ -71,10 +80,10 @@ impl Batch {
         self.capacity
     }
 
-    /// Takes a checked step of at least one route. Its weighted rows go to `rows` or, without that, to scratch memory.
-    pub fn fill(&mut self, kernels: &Kernels, records: &Records, step: &HostStep, rows: Option<*mut f32>, dedup: bool) {
-        self.sort(step.ids, &records.owned);
-        self.split(kernels, records, dedup, rows.is_some());
+    /// Takes a checked step of at least one route, without the routes whose expert has a null `record`.
+    pub fn fill(&mut self, kernels: &Kernels, record: impl Fn(usize) -> *const u8, step: &HostStep, how: Filling) {
+        self.sort(step.ids, |expert| !record(expert).is_null());
+        self.split(kernels, record, how);
 
         let (hidden, slot) = (kernels.layer.hidden, kernels.plan.slot);
         let tokens = step.x.len() / hidden;
@@ -107,7 +116,7 @@ impl Batch {
                     self.inputs.push((number, route));
                 }
                 let own_row = || part(route, slot.output, slot.bytes - slot.output).cast();
-                let output = rows.map_or_else(own_row, |rows| rows.wrapping_add(place * hidden));
+                let output = how.rows.map_or_else(own_row, |rows| rows.wrapping_add(place * hidden));
                 self.rows[place] = output;
                 self.routes.push(Route {
                     x: step.x[token * hidden..].as_ptr(),
@@ -121,9 +130,18 @@ impl Batch {
         }
     }
 
+    /// Leaves nothing to compute but the sums of rows that earlier batches have written.
+    pub fn fill_with_rows(&mut self, rows: impl Iterator<Item = *const f32>) {
+        self.routes.clear();
+        self.passes.clear();
+        self.inputs.clear();
+        self.rows.clear();
+        self.rows.extend(rows);
+    }
+
     /// A counting sort, which leaves each expert's cursor at the end of its routes.
-    fn sort(&mut self, ids: &[i32], owned: &Range<usize>) {
-        let routed = || ids.iter().map(|&id| id as usize).enumerate().filter(|(_, expert)| owned.contains(expert));
+    fn sort(&mut self, ids: &[i32], is_present: impl Fn(usize) -> bool) {
+        let routed = || ids.iter().map(|&id| id as usize).enumerate().filter(|&(_, expert)| is_present(expert));
         self.experts.clear();
         for (_, expert) in routed() {
             if self.cursors[expert] == 0 {
@@ -143,7 +161,7 @@ impl Batch {
     }
 
     /// Gives each expert as few passes as its path allows, of like size.
-    fn split(&mut self, kernels: &Kernels, records: &Records, dedup: bool, exact: bool) {
+    fn split(&mut self, kernels: &Kernels, record: impl Fn(usize) -> *const u8, Filling { dedup, exact, .. }: Filling) {
         self.passes.clear();
         let mut start = 0;
         for &expert in &self.experts {
@@ -153,7 +171,7 @@ impl Batch {
             for passes_left in (1..=(end - start).div_ceil(most)).rev() {
                 let routes = start..start + (end - start).div_ceil(passes_left);
                 start = routes.end;
-                self.passes.push(Pass { record: records.record(expert).as_ptr(), path, routes });
+                self.passes.push(Pass { record: record(expert), path, routes });
             }
         }
     }

@@ -1,14 +1,18 @@
 //! Runs a layer's experts on the pool.
 
+use std::ptr::null;
+
 use ftgen_core::os::registers::SavedRegisters;
 
-use super::batch::Batch;
+use super::batch::{Batch, Filling};
 use super::kernels::Kernels;
 use super::placement::{MOST_THREADS, Seating};
 use super::pool::{Placement, Pool};
 use super::tasks::{HeldTask, Sums, Tasks};
 use super::tier::Tier;
 use crate::bundle::{Family, Problem, Unit};
+use crate::host_cache::HostCache;
+use crate::memory::HostMemory;
 use crate::store::Records;
 use crate::{Bundle, Error, HostStep, Options, Precision, Result, Threads};
 
@@ -29,6 +33,7 @@ pub struct CpuExecutor {
     dedup: bool,
     kernels: Vec<Kernels>,
     batch: Batch,
+    waiting_rows: Option<HostMemory>,
     held: Box<[HeldTask]>,
     uses_tiles: bool,
     expert_reads: u64,
@@ -51,7 +56,19 @@ impl CpuExecutor {
         notes.extend_from_slice(&pool.seating().notes);
         let (held, precision, dedup) = (HeldTask::none(MOST_THREADS), options.precision, options.dedup);
         let uses_tiles = tier.features().contains("+amx-tile");
-        Ok(Self { pool, tier, notes, precision, dedup, kernels, batch, held, uses_tiles, expert_reads: 0 })
+        Ok(Self {
+            pool,
+            tier,
+            notes,
+            precision,
+            dedup,
+            kernels,
+            batch,
+            waiting_rows: None,
+            held,
+            uses_tiles,
+            expert_reads: 0,
+        })
     }
 
     pub fn tier(&self) -> Tier {
@@ -84,7 +101,19 @@ impl CpuExecutor {
 
     /// The same on some of the threads, or on an engine's.
     pub fn run_on(&mut self, threads: Threads, records: &Records, step: &HostStep, output: Output) -> Result<()> {
-        let count = self.pool.count(threads)?;
+        self.run_from(None, threads, records, step, output)
+    }
+
+    /// The same for the layer at an index of a cache, if its records are on disk.
+    pub fn run_from(
+        &mut self,
+        mut cache: Option<(&mut HostCache, usize)>,
+        threads: Threads,
+        records: &Records,
+        step: &HostStep,
+        output: Output,
+    ) -> Result<()> {
+        self.pool.count(threads)?;
         let ((tokens, top_k), hidden) = (step.shape(&records.spec)?, records.spec.hidden);
         let (output, per_route) = match output {
             Output::Tokens(y) => (y, false),
@@ -95,7 +124,7 @@ impl CpuExecutor {
             let (has, needs) = (output.len(), tokens * token_values);
             return Err(Error::Input(format!("the output has {has} values, and {tokens} tokens need {needs}")));
         }
-        let Some(kernels) = self.kernels.iter().find(|kernels| kernels.layer == records.spec) else {
+        let Some(kind) = self.kernels.iter().position(|kernels| kernels.layer == records.spec) else {
             let (problem, tier) = (Problem { layer: records.spec.clone(), precision: self.precision }, self.tier);
             return Err(Error::Bundle(format!("the bundle has no {tier} kernels for {problem}; run `ftgen build`")));
         };
@@ -109,25 +138,56 @@ impl CpuExecutor {
         let routes = step.ids.chunks(chunk * top_k).zip(step.weights.chunks(chunk * top_k));
         let chunks = step.x.chunks(chunk * hidden).zip(routes).zip(output.chunks_mut(chunk * token_values));
         for ((x, (ids, weights)), output) in chunks {
-            let y = output.as_mut_ptr();
-            self.batch.fill(kernels, records, &HostStep { x, ids, weights }, per_route.then_some(y), self.dedup);
-            self.expert_reads += self.batch.passes.len() as u64;
-            if !self.batch.passes.is_empty() {
-                let sums = Sums { y, tokens: if per_route { 0 } else { x.len() / hidden } };
-                let tasks = Tasks::new(kernels, &records.layout, &self.batch, &self.held[..count], sums);
-                let outcome = self.pool.run_on(threads, |worker| {
-                    // SAFETY: the tier was chosen among those that this processor has.
-                    let _owners = unsafe { SavedRegisters::save(self.uses_tiles) };
-                    tasks.work(worker);
-                });
-                if let Err(error) = outcome {
-                    self.held = HeldTask::none(MOST_THREADS);
-                    return Err(error);
-                }
+            let (step, y) = (&HostStep { x, ids, weights }, output.as_mut_ptr());
+            let how = Filling { rows: per_route.then_some(y), dedup: self.dedup, exact: per_route };
+            let is_owned = |expert: usize| records.owned.contains(&expert);
+            if let Some((cache, layer)) = &mut cache {
+                // The experts come in any order, so their rows wait to be added in the routes' own.
+                let rows = how.rows.map_or_else(|| self.waiting_rows(), Ok)?;
+                cache.serve(*layer, ids, x.len() / hidden, |arrived| {
+                    let record = |expert: usize| arrived.get(expert).copied().unwrap_or_default();
+                    self.batch.fill(&self.kernels[kind], record, step, Filling { rows: Some(rows), ..how });
+                    self.run_batch(threads, kind, records, Sums { y, tokens: 0 })
+                })?;
+                let row = |place: usize| {
+                    is_owned(ids[place] as usize).then(|| rows.wrapping_add(place * hidden).cast_const())
+                };
+                self.batch.fill_with_rows((0..ids.len()).map(|place| row(place).unwrap_or_default()));
+            } else {
+                let record = |expert| if is_owned(expert) { records.record(expert).as_ptr() } else { null() };
+                self.batch.fill(&self.kernels[kind], record, step, how);
+            }
+            if self.batch.rows.iter().any(|row| !row.is_null()) {
+                self.run_batch(
+                    threads,
+                    kind,
+                    records,
+                    Sums { y, tokens: if per_route { 0 } else { x.len() / hidden } },
+                )?;
             } else if !per_route {
                 output.fill(0.0);
             }
         }
         Ok(())
+    }
+
+    /// Room for the rows of a chunk of any layer.
+    fn waiting_rows(&mut self) -> Result<*mut f32> {
+        let hidden = self.kernels.iter().map(|kernels| kernels.layer.hidden).fold(0, usize::max);
+        let bytes = self.batch.capacity() * hidden * size_of::<f32>();
+        let memory = self.waiting_rows.take().map_or_else(|| HostMemory::new(bytes), Ok)?;
+        Ok(self.waiting_rows.insert(memory).start().cast())
+    }
+
+    fn run_batch(&mut self, threads: Threads, kind: usize, records: &Records, sums: Sums) -> Result<()> {
+        self.expert_reads += self.batch.passes.len() as u64;
+        let held = &self.held[..self.pool.count(threads)?];
+        let tasks = Tasks::new(&self.kernels[kind], &records.layout, &self.batch, held, sums);
+        let outcome = self.pool.run_on(threads, |worker| {
+            // SAFETY: the tier was chosen among those that this processor has.
+            let _owners = unsafe { SavedRegisters::save(self.uses_tiles) };
+            tasks.work(worker);
+        });
+        outcome.inspect_err(|_| self.held = HeldTask::none(MOST_THREADS))
     }
 }

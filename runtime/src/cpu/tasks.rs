@@ -144,7 +144,8 @@ impl<'a> Tasks<'a> {
         let (plan, batch) = (&self.kernels.plan, self.batch);
         let stage_end = [self.first_up, self.first_sum].into_iter().find(|end| last + 1 < *end).unwrap_or(self.end);
         let portion = stage_end.saturating_sub(last) / (plan.portions * self.held.len());
-        let count = portion.clamp(1, plan.claim * batch.routes.len() / batch.passes.len());
+        let most = (plan.claim * batch.routes.len()).checked_div(batch.passes.len()).unwrap_or(plan.claim);
+        let count = portion.clamp(1, most);
         let first = self.claimed.0.fetch_add(count, AcqRel);
         first..self.end.min(first + count)
     }

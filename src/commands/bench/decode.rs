@@ -9,7 +9,7 @@ use anyhow::{Result, ensure};
 use ftgen_runtime::profile::Hardware;
 use ftgen_runtime::setup::Setup;
 use ftgen_runtime::store::Records;
-use ftgen_runtime::{Backend, Experts, Model, Options, Policy, Wait};
+use ftgen_runtime::{Backend, DiskReport, Experts, Model, Options, Policy, Wait};
 use serde::Serialize;
 
 use super::Common;
@@ -87,9 +87,26 @@ struct Case {
     tokens_per_s: f64,
     hit_rate: Option<f64>,
     fetch_share: Option<f64>,
+    /// With experts on disk: its rate while reads were under way.
+    disk_gbps: Option<f64>,
     /// Of the last token in the last layer.
     rel_error: f64,
     fallbacks: Vec<String>,
+}
+
+/// What a cache of experts in RAM did during a case.
+#[derive(Clone, Copy)]
+struct Disk {
+    hit_rate: f64,
+    gbps: Option<f64>,
+}
+
+impl Disk {
+    fn between(earlier: DiskReport, now: DiskReport) -> Self {
+        let (hits, reads) = ((now.hits - earlier.hits) as f64, (now.reads - earlier.reads) as f64);
+        let (bytes, seconds) = (now.read_bytes - earlier.read_bytes, now.reading_seconds - earlier.reading_seconds);
+        Self { hit_rate: hits / (hits + reads).max(1.0), gbps: (bytes > 0).then(|| bytes as f64 / seconds / 1e9) }
+    }
 }
 
 struct Bench<'a> {
@@ -118,7 +135,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
     let needs_gpu = arguments.backend.iter().find(|backend| !matches!(backend, Backend::Cpu | Backend::Auto));
     options.backend = needs_gpu.copied().unwrap_or_default();
     let probe = Setup::choose(&model, &options, None)?;
-    let records = ftgen::measure::cold_records(&model, &options, &load_progress())?;
+    let records = ftgen::measure::cold_records(&model, &probe.options(), &load_progress())?;
     let bytes: usize = records.iter().map(|records| records.bytes().len()).sum();
     let mut backends = arguments.backend.clone();
     if backends.is_empty() {
@@ -190,10 +207,12 @@ impl Bench<'_> {
                 ftgen::measure::CpuHook::install(experts.gpu()?, move |busy| linger(busy * (factor - 1)));
                 tokens.run(&mut experts, ADAPTING_TOKENS)?;
             }
-            let before = experts.report()?.gpu.map(|gpu| gpu.total).unwrap_or_default();
+            let earlier = experts.report()?;
+            let before = earlier.gpu.map(|gpu| gpu.total).unwrap_or_default();
             let (times, report) = (tokens.run(&mut experts, timed)?, experts.report()?);
             let stats = report.gpu.as_ref().map(|gpu| gpu.total.since(&before)).unwrap_or_default();
             let (pass_us, depth) = (times.iter().sum::<f64>() / timed as f64, self.layers.len() as f64);
+            let disk = report.disk.zip(earlier.disk).map(|(now, earlier)| Disk::between(earlier, now));
             let case = Case {
                 backend: options.backend,
                 chosen: report.backend,
@@ -204,7 +223,8 @@ impl Bench<'_> {
                 step_us: median(times) / depth,
                 mean_step_us: pass_us / depth,
                 tokens_per_s: batch as f64 * 1e6 / pass_us,
-                hit_rate: stats.hit_rate(),
+                hit_rate: disk.map(|disk| disk.hit_rate).or(stats.hit_rate()),
+                disk_gbps: disk.and_then(|disk| disk.gbps),
                 fetch_share: stats.fetch_share(),
                 rel_error: tokens.error()?,
                 fallbacks: report.fallbacks,
@@ -234,6 +254,7 @@ fn present(title: String, cases: &[Case]) -> (Table, Chart) {
         for part in [if case.chosen == case.backend { "" } else { case.chosen.name() }, &case.variant] {
             name.extend((!part.is_empty()).then(|| format!(", {part}")));
         }
+        name.extend(case.disk_gbps.map(|rate| format!(", disk at {rate:.2} GB/s")));
         let cached = case.cache_rate.map_or(String::new(), |rate| format!(", {} cached", percent(Some(rate))));
         chart.points.push((format!("{name}{cached}"), format!("batch {}", case.batch), case.step_us));
         let times = [case.step_us, case.mean_step_us, case.tokens_per_s].map(figure);

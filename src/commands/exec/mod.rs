@@ -26,6 +26,9 @@ pub struct Arguments {
     /// Record every token's routes, for `ftgen bench cache`; steps on a GPU are then slower
     #[arg(long, value_name = "FILE")]
     trace: Option<PathBuf>,
+    /// For llama.cpp, where experts do not fit in RAM: write a packed copy of them to this folder, and read it on demand
+    #[arg(long, value_name = "FOLDER")]
+    packed_copy: Option<PathBuf>,
     /// The command and its arguments, such as: llama-server -m model.gguf
     #[arg(required = true, trailing_var_arg = true, value_name = "COMMAND")]
     command: Vec<OsString>,
@@ -51,6 +54,9 @@ pub fn run(arguments: Arguments) -> Result<()> {
     command.env("LD_PRELOAD", preloads(&plug_in, scratch.path())?);
     if var_os("GGML_BACKEND_PATH").is_none() {
         command.env("GGML_BACKEND_PATH", &plug_in);
+    }
+    if let Some(folder) = &arguments.packed_copy {
+        command.env("FTGEN_PACKED_COPY", std::path::absolute(folder)?);
     }
     command.env("PYTHONPATH", python_path(scratch.path())?);
     let status = match child::run(&mut command) {

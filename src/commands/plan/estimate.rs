@@ -64,6 +64,10 @@ fn micros(bytes: f64, gbps: f64) -> f64 {
 }
 
 impl Estimate {
+    pub fn ram_beside_experts(&self) -> u64 {
+        self.ram_bytes.saturating_sub(self.experts.bytes.unwrap_or(0))
+    }
+
     pub fn new(model: &Model, machine: &mut Machine, context: u64) -> Result<Self> {
         let (layers, description) = (model.layers(), model.description());
         let experts: u64 =

@@ -46,6 +46,9 @@ struct Plan {
     estimate: Estimate,
     /// Absent if the model does not fit.
     command: Option<String>,
+    /// For llama.cpp, where the model fits only with its experts on disk.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    disk_command: Option<String>,
 }
 
 /// One of several models, which ftgen cannot run.
@@ -70,8 +73,10 @@ pub fn run(arguments: Arguments) -> Result<()> {
     let (mut plans, progress) = (Vec::new(), count_progress("timing the experts", models.len()));
     for (name, model) in progress.wrap_iter(models.into_iter()) {
         let estimate = Estimate::new(&model, &mut machine, arguments.context)?;
-        let command = estimate.fits.then(|| command(&name, &model, &estimate, &arguments)).transpose()?;
-        plans.push(Plan { model: name, estimate, command });
+        let command = || command(&name, &model, &estimate, &arguments);
+        let pages = !estimate.fits && estimate.ram_beside_experts() < machine.ram_bytes && model.gguf_file().is_some();
+        let disk_command = pages.then(command).transpose()?;
+        plans.push(Plan { command: estimate.fits.then(command).transpose()?, disk_command, model: name, estimate });
     }
     drop(progress);
     plans.sort_by_key(|plan| plan.estimate.experts.bytes);
@@ -109,7 +114,11 @@ fn command(name: &str, model: &Model, estimate: &Estimate, arguments: &Arguments
     let hub = HubName::parse(name).filter(|_| !std::path::Path::new(name).exists());
     let mut words = vec!["ftgen"];
     if let Some((file, path)) = model.gguf_file() {
-        words.extend(["exec", "--", "llama-server"]);
+        words.push("exec");
+        if !estimate.fits {
+            words.extend(["--packed-copy", "packed-experts"]);
+        }
+        words.extend(["--", "llama-server"]);
         match &hub {
             Some(hub) => words.extend(["--hf-repo", &hub.repository, "--hf-file", file]),
             None => words.extend(["-m", path.to_str().context("the model's path is not UTF-8")?]),

@@ -28,7 +28,7 @@ fn size(part: Part) -> String {
         .map_or("unknown".into(), |bytes| format!("{}{}", if part.is_rough { "roughly " } else { "" }, Size(bytes)))
 }
 
-fn in_full(Plan { estimate, command, .. }: &Plan, machine: &Machine) {
+fn in_full(Plan { estimate, command, disk_command, .. }: &Plan, machine: &Machine) {
     let Estimate { architecture, format, layers, experts, other_weights, kv_cache, backend, cached, .. } = estimate;
     println!("{}, {layers} expert layers in {format}", architecture.escape_debug());
     for (name, &part) in [("experts", experts), ("other weights", other_weights), ("KV cache", kv_cache)] {
@@ -44,9 +44,12 @@ fn in_full(Plan { estimate, command, .. }: &Plan, machine: &Machine) {
     }
     let Some(command) = command else {
         let (needed, ram) = (Size(estimate.ram_bytes), Size(machine.ram_bytes));
-        return println!(
-            "\nIt does not fit: it needs {needed} of RAM, and there are {ram}. Try a smaller quantization."
-        );
+        println!("\nIt does not fit: it needs {needed} of RAM, and there are {ram}. Try a smaller quantization.");
+        if let Some(command) = disk_command {
+            let copy = size(*experts);
+            println!("Or run the experts on the CPU at the disk's pace, from a packed copy of {copy}:\n\n  {command}");
+        }
+        return;
     };
     println!("\nIt fits, with the backend {backend}.");
     let (rate, experts_ms) = (figure(estimate.tokens_per_s), estimate.experts_ms);

@@ -1,0 +1,149 @@
+//! The threads that read records and check their checksums. Each read is a whole record, which the kernel cuts into
+//! many requests, so a few blocking ones fill a drive's queue.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::sync::mpsc::{Receiver, Sender, channel};
+use std::sync::{Arc, Mutex};
+use std::thread::{Builder, JoinHandle};
+use std::time::{Duration, Instant};
+
+use ftgen_core::os::process::forks;
+
+use super::PackedLayer;
+use crate::memory::HostMemory;
+use crate::{Error, Result};
+
+/// The reads under way. A prompt also displaces about as many of the experts in RAM.
+const THREADS: usize = 16;
+
+pub struct Read {
+    pub source: PackedLayer,
+    pub expert: usize,
+    /// A read that never ends keeps its target alive.
+    pub memory: Arc<HostMemory>,
+    pub bytes: Range<usize>,
+}
+
+type Outcome = ftgen_checkpoint::Result<()>;
+/// An expert, how its read went, and when it ended.
+type Answer = (usize, Outcome, Instant);
+
+impl Read {
+    /// Nothing else may touch the bytes meanwhile.
+    unsafe fn run(self) -> Answer {
+        let start = self.memory.start().wrapping_add(self.bytes.start);
+        // SAFETY: the range is within the memory, and the caller keeps others from it.
+        let record = unsafe { std::slice::from_raw_parts_mut(start, self.bytes.len()) };
+        (self.expert, self.source.file.pack_expert(self.source.number, self.expert, record), Instant::now())
+    }
+}
+
+pub struct Readers {
+    crew: Option<Crew>,
+    /// Those that have been taken from the channel, or were read on the caller's thread.
+    answers: VecDeque<Answer>,
+    under_way: usize,
+    last_arrival: Instant,
+    /// A read has missed its deadline, and may yet write to its slot.
+    is_stuck: bool,
+}
+
+struct Crew {
+    reads: Sender<Read>,
+    answers: Receiver<Answer>,
+    threads: Vec<JoinHandle<()>>,
+    forks: u32,
+}
+
+impl Crew {
+    /// `None` if no thread can start.
+    fn start() -> Option<Self> {
+        let ((reads, queue), (reply, answers)) = (channel::<Read>(), channel());
+        let queue = Arc::new(Mutex::new(queue));
+        let spawn = |index| {
+            let (queue, reply) = (queue.clone(), reply.clone());
+            let next = move || queue.lock().ok()?.recv().ok();
+            // SAFETY: the promise of whoever called `Readers::read`.
+            let serve = move || std::iter::from_fn(next).for_each(|read| _ = reply.send(unsafe { read.run() }));
+            Builder::new().name(format!("ftgen-disk-{index}")).spawn(serve).ok()
+        };
+        let threads: Vec<_> = (0..THREADS).map_while(spawn).collect();
+        (!threads.is_empty()).then(|| Self { reads, answers, threads, forks: forks() })
+    }
+}
+
+impl Readers {
+    pub fn start() -> Self {
+        let answers = VecDeque::with_capacity(THREADS);
+        Self { crew: Crew::start(), answers, under_way: 0, last_arrival: Instant::now(), is_stuck: false }
+    }
+
+    /// Call it before a step's first read.
+    pub fn check(&mut self) -> Result<()> {
+        if self.is_stuck {
+            return Err(Error::Worker("the disk did not deliver an expert before the deadline".into()));
+        }
+        // The child of a fork has none of the threads.
+        if let Some(inherited) = self.crew.take_if(|crew| crew.forks != forks()) {
+            std::mem::forget(inherited);
+            self.crew = Crew::start();
+        }
+        Ok(())
+    }
+
+    /// The reads that have not been answered by [`Self::answer`].
+    pub fn under_way(&self) -> usize {
+        self.under_way
+    }
+
+    pub fn has_room(&self) -> bool {
+        self.under_way < THREADS
+    }
+
+    pub fn last_arrival(&self) -> Instant {
+        self.last_arrival
+    }
+
+    /// # Safety
+    ///
+    /// The bytes lie within the memory, and nothing else touches them until the read has been answered.
+    pub unsafe fn read(&mut self, read: Read) {
+        self.under_way += 1;
+        match &self.crew {
+            // If no thread is left, the read misses its deadline.
+            Some(crew) => _ = crew.reads.send(read),
+            // SAFETY: the caller's promise.
+            None => self.answers.push_back(unsafe { read.run() }),
+        }
+    }
+
+    pub fn has_answer(&mut self) -> bool {
+        self.answers.extend(self.crew.iter().flat_map(|crew| crew.answers.try_iter()));
+        !self.answers.is_empty()
+    }
+
+    /// Waits for one of the reads under way.
+    pub fn answer(&mut self, deadline: Duration) -> Result<(usize, Outcome)> {
+        let waited = || self.crew.as_ref()?.answers.recv_timeout(deadline).ok();
+        let Some((expert, outcome, time)) = self.answers.pop_front().or_else(waited) else {
+            self.is_stuck = true;
+            return Err(Error::Worker(format!("the disk did not deliver an expert within {deadline:?}")));
+        };
+        (self.under_way, self.last_arrival) = (self.under_way - 1, self.last_arrival.max(time));
+        Ok((expert, outcome))
+    }
+}
+
+impl Drop for Readers {
+    fn drop(&mut self) {
+        let Some(crew) = self.crew.take() else { return };
+        if crew.forks != forks() {
+            return std::mem::forget(crew);
+        }
+        drop(crew.reads);
+        if !self.is_stuck {
+            crew.threads.into_iter().for_each(|thread| drop(thread.join()));
+        }
+    }
+}
