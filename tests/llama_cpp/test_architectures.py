@@ -9,15 +9,17 @@ from conftest import FTGEN, error_of, prefix_of
 
 # Those with a layer that ggml keeps.
 DECLINED = {
-    *("flint", "laguna", "mellum", "mistral4"),  # the down product's input is rescaled
-    *("kimi-k3", "kimi-k31"),  # the activation has soft caps
     "muse-spark",  # each expert's output is normalized
     "inkling2",  # the tiny model's width is 48
     "k2-horizon",  # its attention has experts too
     "zaya1",  # its router lies among the products
 }
-# One for each activation, and for biases, merged matrices and weighted inputs.
-SERVED = {"qwen3moe", "gpt-oss", "deepseek4", "bailingmoe3", "grok", "smallthinker", "qwen35moe", "llama4"}
+SERVED = {
+    *("qwen3moe", "gpt-oss", "deepseek4", "bailingmoe3", "grok", "smallthinker", "kimi-k3"),  # each activation
+    "qwen35moe",  # gate and up are merged
+    "llama4",  # the inputs are weighted
+    *("laguna", "mistral4"),  # the down product's input is rescaled
+}
 REFUSED = {
     "muse-spark": "norm after each expert",
     "inkling2": "multiple of 32",

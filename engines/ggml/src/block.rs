@@ -2,6 +2,7 @@
 //!
 //! ```text
 //! product(w, in) = MUL_MAT_ID(w, in, ids) [* scale[ids]] [+ bias[ids]]
+//!                  or, to stay within f16, MUL_MAT_ID(w, in / e, ids) [* scale[ids]] * e [+ bias[ids]]
 //! inner          = activation(product(gate, x), product(up, x))      or of two views of one merged product
 //! rows           = product(down, inner) [* weights]
 //! y              = rows[0] + rows[1] + ...
@@ -85,6 +86,10 @@ impl Reader {
             selectors.push(node.sources[2]?);
             node = before;
         }
+        let divisor = node.operand("MUL", 1).filter(|factor| factor.operator() == "EXP");
+        if divisor.is_some() {
+            node = self.pass(node, "MUL")?;
+        }
         if let Some(before) = self.pass(node, "MUL") {
             let chosen = node.sources[1]?;
             let repeated = self.pass(chosen, "GET_ROWS")?;
@@ -94,8 +99,52 @@ impl Reader {
             node = before;
         }
         let weights = self.pass(node, "MUL_MAT_ID").filter(|weights| is_expert_tensor(weights))?;
-        let (input, ids) = (node.sources[1]?, node.sources[2]?);
+        let (mut input, ids) = (node.sources[1]?, node.sources[2]?);
+        if let Some(divisor) = divisor {
+            input = self.undivided(input, divisor)?;
+        }
         selectors.iter().all(|selector| *selector == ids).then_some(Product { weights, scale, bias, input, ids })
+    }
+
+    /// The rows that `quotient` divides, each by a power of two that brings its largest value within f16. A product is
+    /// linear and our kernels have the range, so the division and the multiplication after the product cancel.
+    fn undivided(&mut self, quotient: Node, divisor: Node) -> Option<Node> {
+        let rows = self.pass(quotient, "DIV").filter(|_| quotient.sources[1] == Some(divisor))?;
+        let exponent = self.pass(divisor, "EXP")?;
+        let (clamp, slope) = self.scaled(exponent)?;
+        let chain = ["CLAMP", "CEIL", "SCALE", "LOG", "SCALE", "POOL_1D", "ABS"];
+        let source = chain.into_iter().try_fold(clamp, |node, operator| self.pass(node, operator))?;
+        let is_finite = [0, 1].into_iter().all(|bound| (slope * clamp.float_parameter(bound)).abs().exp().is_finite());
+        (source == rows && is_finite && divisor.shape == [1, rows.shape[1], rows.shape[2], 1]).then_some(rows)
+    }
+
+    /// What a node multiplies by a constant, and that constant.
+    fn scaled(&mut self, node: Node) -> Option<(Node, f32)> {
+        let source = self.pass(node, "SCALE").filter(|_| node.float_parameter(1) == 0.0)?;
+        Some((source, node.float_parameter(0)))
+    }
+
+    /// The `value` and `cap` of `cap * tanh(value / cap)`.
+    fn capped(&mut self, node: Node) -> Option<(Node, f32)> {
+        let (tanh, cap) = self.scaled(node)?;
+        let ratio = self.pass(tanh, "TANH")?;
+        let (value, inverse) = self.scaled(ratio)?;
+        (inverse == 1.0 / cap).then_some((value, cap))
+    }
+
+    /// A capped gate times its sigmoid, times an up product that may be capped too.
+    fn soft_capped(&mut self, node: Node) -> Option<(Option<Node>, Node, Activation)> {
+        let (gated, mut up, mut up_cap) = (self.pass(node, "MUL")?, node.sources[1]?, None);
+        let (capped, sigmoid) = (self.pass(gated, "MUL")?, gated.sources[1]?);
+        let (gate, gate_cap) = self.capped(capped)?;
+        if up.operator() == "SCALE" {
+            (up, up_cap) = self.capped(up).map(|(up, cap)| (up, Some(cap)))?;
+        }
+        (self.pass(sigmoid, "SIGMOID")? == gate).then_some((
+            Some(gate),
+            up,
+            Activation::SoftCapped { gate_cap, up_cap },
+        ))
     }
 
     /// The gate's node, the up product's, and their function.
@@ -111,6 +160,7 @@ impl Reader {
                 let rectified = self.pass(node, "SQR")?;
                 return Some((None, self.pass(rectified, "RELU")?, Activation::Relu2));
             }
+            "MUL" if node.sources[0]?.operator() == "MUL" => return self.soft_capped(node),
             _ => return self.clamped(node),
         };
         self.passed.push(node);

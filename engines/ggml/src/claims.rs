@@ -64,12 +64,13 @@ fn wants(weights: Node) -> bool {
     verdict.inspect_err(|error| report::decline(weights.name(), &error.to_string())).is_ok()
 }
 
-/// The product of our weights that a node is, or is an element-wise function of.
+/// The product of our weights that a node is, or is a function of, row by row.
 fn product_behind(mut node: Node) -> Option<Node> {
     loop {
         match node.operator() {
             "MUL_MAT_ID" => return is_expert_tensor(node.sources[0]?).then_some(node),
-            "VIEW" | "ADD_ID" | "MUL" | "CLAMP" | "SILU" | "RELU" | "SQR" => {}
+            "VIEW" | "ADD_ID" | "MUL" | "CLAMP" | "SILU" | "RELU" | "SQR" | "SCALE" | "TANH" | "SIGMOID" => {}
+            "ABS" | "POOL_1D" | "LOG" | "CEIL" | "EXP" | "DIV" => {}
             "SWIGLU" | "GEGLU" | "REGLU" | "SWIGLU_OAI" | "SWIGLU_CLAMP" => {}
             _ => return None,
         }

@@ -77,8 +77,10 @@ impl Layer {
         let ([intermediate, hidden, experts, _], activation) = (block.down().shape, block.activation);
         let mut config = LayerConfig::new(hidden, intermediate, experts, block.top_k);
         (config.activation, config.limit) = (activation.name().into(), activation.limit());
-        if let Activation::GptOss { alpha, .. } = activation {
-            config.alpha = Some(alpha);
+        match activation {
+            Activation::GptOss { alpha, .. } => config.alpha = Some(alpha),
+            Activation::SoftCapped { gate_cap, up_cap } => config.caps = Some((gate_cap, up_cap.unwrap_or(0.0))),
+            _ => {}
         }
         let mut handover = Handover::new();
         handover.declare(0, &config)?;
