@@ -24,6 +24,8 @@ pub struct IntegerFormat {
     zero: bool,
     /// Whether a scale is an integer, in both halves of each word.
     whole_scales: bool,
+    /// Whether the blocked path multiplies the bytes by their scales once, when it decodes them.
+    folds_scales: bool,
     codebook: Option<Codebook>,
     #[serde(flatten)]
     bytes: Bytes,
@@ -103,6 +105,16 @@ impl Bytes {
         let largest = scale.value(scale.mask()).max(-scale.offset);
         let is_exact = i64::from(largest) * i64::from(self.size * 127 * 32) <= 1 << 24;
         self.paired && format.field(Role::Zero).is_none() && largest <= i16::MAX.into() && is_exact
+    }
+
+    /// Whether a byte can hold a weight times its scale, as Q2_K's can.
+    fn can_hold_scale(self, format: &Format) -> bool {
+        let Some(Encoding::Integer(scale)) = format.field(Role::Scale).map(|field| field.encoding) else {
+            return false;
+        };
+        let is_unsigned =
+            self.offset == 0 && scale.offset >= 0 && matches!(format.codes, Codes::Integer(code) if code.offset == 0);
+        is_unsigned && format.field(Role::Zero).is_none() && self.size * scale.value(scale.mask()) <= 127
     }
 
     fn table(self, values: [i8; 16]) -> [i8; 16] {
@@ -194,6 +206,7 @@ impl IntegerFormat {
             min: has(Role::Min),
             zero: has(Role::Zero),
             whole_scales,
+            folds_scales: settings.isa.dot != Dot::Pairs && bytes.can_hold_scale(format),
             codebook,
             parameters: quads.chain(fields().map(field)).collect(),
             block: BlockFields::new(matrix),
