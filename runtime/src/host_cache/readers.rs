@@ -14,7 +14,7 @@ use super::PackedLayer;
 use crate::memory::HostMemory;
 use crate::{Error, Result};
 
-/// The reads under way. A prompt also displaces about as many of the experts in RAM.
+/// Also the most reads under way. Each holds a slot, so a prompt displaces at least as many experts.
 const THREADS: usize = 16;
 
 pub struct Read {
