@@ -50,7 +50,9 @@ fn path_of(layer: &Layer, folder: &Path) -> Result<PathBuf> {
     let (mut identity, mut stem) = (format!("{:?}", layer.spec()), PathBuf::new());
     for address in layer.addresses() {
         let unmapped = || Error::Memory("experts can stay on disk only if llama.cpp maps the model".into());
-        let (path, offset) = mapping_at(address).and_then(|mapping| mapping.file).ok_or_else(unmapped)?;
+        // A private mapping may differ from its file.
+        let mapping = mapping_at(address).filter(|mapping| mapping.is_shared);
+        let (path, offset) = mapping.and_then(|mapping| mapping.file).ok_or_else(unmapped)?;
         let file = path.metadata().map_err(Error::io(&path))?;
         identity += &format!("{:?}", (&path, file.ino(), file.len(), file.mtime(), file.mtime_nsec(), offset));
         stem = path.file_stem().unwrap_or_default().into();
