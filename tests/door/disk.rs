@@ -128,6 +128,17 @@ fn a_file_that_is_cut_short_while_in_use_is_an_error_and_no_signal() {
     assert!(route(&mut experts, 0, &[0, 7]).unwrap_err().to_string().contains("truncated"));
 }
 
+/// No disk answers a thousand reads in no time at all.
+#[test]
+fn a_read_that_misses_its_deadline_ends_the_instance() {
+    let mut experts =
+        Packed::new(&[small(8)]).load(|options| (options.host_bytes, options.deadline_ms) = (Some(20_000), 0)).unwrap();
+    let late = (0..1000).find_map(|step| route(&mut experts, 0, &[step % 8]).err()).unwrap();
+    for error in [late, route(&mut experts, 0, &[0]).unwrap_err()] {
+        assert!(error.to_string().contains("the disk did not deliver"), "{error}");
+    }
+}
+
 #[test]
 fn a_budget_that_cannot_be_kept_is_refused_by_its_cause() {
     let (packed, card) = (Packed::new(&[small(8)]), Card::emulated("sm_90"));
