@@ -41,7 +41,10 @@ fn two_builds_give_the_same_bytes_and_need_no_gpu_compiler() {
 #[test]
 fn a_bundle_runs_without_llvm_whose_absence_is_explained() {
     let (scratch, run) = with_bundle();
-    let without_llvm = |line: &str| scratch.command(line).env("FTGEN_LLVM", "absent").output().unwrap();
+    // Kernels that other tests have left in the cache would need no LLVM either.
+    let without_llvm = |line: &str| {
+        scratch.command(line).env("FTGEN_LLVM", "absent").env("FTGEN_CACHE", scratch.path("empty")).output().unwrap()
+    };
     succeeded(without_llvm(&run));
     refused(without_llvm(&format!("build {MODEL} -o c")), "rustup toolchain install");
     assert!(!scratch.path("c").exists());
