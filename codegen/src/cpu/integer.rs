@@ -99,22 +99,18 @@ impl Bytes {
     /// Whether widening a pair of sums can multiply them by the group's scale too. A granule's sum must then fit the 24
     /// bits of an f32, so that it is what floats would give.
     fn widens_by_scale(self, format: &Format) -> bool {
-        let Some(Encoding::Integer(scale)) = format.field(Role::Scale).map(|field| field.encoding) else {
-            return false;
-        };
+        let Some(scale) = integer_scale(format) else { return false };
         let largest = scale.value(scale.mask()).max(-scale.offset);
         let is_exact = i64::from(largest) * i64::from(self.size * 127 * 32) <= 1 << 24;
-        self.paired && format.field(Role::Zero).is_none() && largest <= i16::MAX.into() && is_exact
+        self.paired && largest <= i16::MAX.into() && is_exact
     }
 
     /// Whether a byte can hold a weight times its scale, as Q2_K's can.
     fn can_hold_scale(self, format: &Format) -> bool {
-        let Some(Encoding::Integer(scale)) = format.field(Role::Scale).map(|field| field.encoding) else {
-            return false;
-        };
+        let Some(scale) = integer_scale(format) else { return false };
         let is_unsigned =
             self.offset == 0 && scale.offset >= 0 && matches!(format.codes, Codes::Integer(code) if code.offset == 0);
-        is_unsigned && format.field(Role::Zero).is_none() && self.size * scale.value(scale.mask()) <= 127
+        is_unsigned && self.size * scale.value(scale.mask()) <= 127
     }
 
     fn table(self, values: [i8; 16]) -> [i8; 16] {
@@ -217,6 +213,12 @@ impl IntegerFormat {
             granules,
         }
     }
+}
+
+/// A scale that can be applied in integers: it is one, and no zero point comes before it.
+fn integer_scale(format: &Format) -> Option<Integer> {
+    let Encoding::Integer(scale) = format.field(Role::Scale)?.encoding else { return None };
+    format.field(Role::Zero).is_none().then_some(scale)
 }
 
 /// A field of at most four bits, at the bottom of a word whose other bits are arbitrary.
