@@ -122,6 +122,11 @@ impl Instance {
             let mut plan = Plan::new(layers, card, threads)?;
             plan.setup.decided.host_bytes = budget;
             if packed.is_empty() {
+                // `host_bytes` may allow more than there is.
+                if too_little.is_some() {
+                    let reason = "the experts are larger than the free memory, so they stay mapped";
+                    return Err(ftgen::Error::Memory(reason.into()));
+                }
                 let seating = Placement::from(options()).resolve()?;
                 let pack = |layer: &Arc<Layer>| layer.pack(&seating.nodes).map_err(|error| error.to_string());
                 seating.load(|| packed.extend(layers.iter().map(pack)));
