@@ -20,7 +20,6 @@ QUANTIZATIONS: dict[str, dict[str, Any]] = {
         "quant_method": "fp8",
         "activation_scheme": "dynamic",
         "weight_block_size": [128, 128],
-        "modules_to_not_convert": [name.strip("*") for name in DENSE],
     },
 }
 
@@ -33,6 +32,8 @@ class Geometry:
     experts: int = 256
     top_k: int = 8
     heads: int = 16
+    # Without it, the architecture is Qwen3's.
+    shared_expert: bool = True
 
 
 def expert_matrix(kind: str, rows: int, columns: int) -> dict[str, torch.Tensor]:
@@ -53,19 +54,26 @@ def expert_matrix(kind: str, rows: int, columns: int) -> dict[str, torch.Tensor]
 def layer_tensors(kind: str, size: Geometry) -> dict[str, torch.Tensor]:
     hidden, width, attended = size.hidden, size.width, size.heads * 256
     projections = {"gate_proj": (width, hidden), "up_proj": (width, hidden), "down_proj": (hidden, width)}
-    matrices = {f"mlp.shared_expert.{name}": shape for name, shape in projections.items()}
-    matrices |= {"mlp.gate": (size.experts, hidden), "mlp.shared_expert_gate": (1, hidden)}
-    matrices |= {"self_attn.q_proj": (2 * attended, hidden), "self_attn.o_proj": (hidden, attended)}
+    matrices = {"mlp.gate": (size.experts, hidden)}
+    matrices |= {"self_attn.q_proj": (attended, hidden), "self_attn.o_proj": (hidden, attended)}
     matrices |= {"self_attn.k_proj": (512, hidden), "self_attn.v_proj": (512, hidden)}
+    if size.shared_expert:
+        matrices |= {f"mlp.shared_expert.{name}": shape for name, shape in projections.items()}
+        matrices |= {"mlp.shared_expert_gate": (1, hidden), "self_attn.q_proj": (2 * attended, hidden)}
     tensors = {f"{name}.weight": dense(*shape) for name, shape in matrices.items()}
     norms = {"input_layernorm": hidden, "post_attention_layernorm": hidden}
     norms |= {"self_attn.q_norm": 256, "self_attn.k_norm": 256}
-    tensors |= {f"{name}.weight": torch.zeros(count, dtype=torch.bfloat16) for name, count in norms.items()}
+    tensors |= {f"{name}.weight": norm(count, size) for name, count in norms.items()}
     for expert in range(size.experts):
         for name, shape in projections.items():
             parts = expert_matrix(kind, *shape)
             tensors |= {f"mlp.experts.{expert}.{name}.{part}": tensor for part, tensor in parts.items()}
     return tensors
+
+
+def norm(count: int, size: Geometry) -> torch.Tensor:
+    """Qwen3.5 adds one to these weights."""
+    return torch.full([count], 0 if size.shared_expert else 1, dtype=torch.bfloat16)
 
 
 def dense(rows: int, columns: int) -> torch.Tensor:
@@ -76,36 +84,45 @@ def write(folder: Path, kind: str, size: Geometry) -> None:
     """Every layer has full attention, where the real model has linear attention in three of four."""
     folder.mkdir(parents=True)
     torch.manual_seed(0)
+    # The tensors are too small for a team of threads.
+    torch.set_num_threads(1)
+    root = "model.language_model" if size.shared_expert else "model"
     ends = {
-        "model.language_model.embed_tokens.weight": torch.randn(VOCABULARY, size.hidden).bfloat16(),
-        "model.language_model.norm.weight": torch.zeros(size.hidden, dtype=torch.bfloat16),
+        f"{root}.embed_tokens.weight": torch.randn(VOCABULARY, size.hidden).bfloat16(),
+        f"{root}.norm.weight": norm(size.hidden, size),
         "lm_head.weight": dense(VOCABULARY, size.hidden),
     }
     files: dict[str, str] = {}
     for layer in range(size.layers):
-        prefix, file = f"model.language_model.layers.{layer}.", f"model-{layer:05}.safetensors"
+        prefix, file = f"{root}.layers.{layer}.", f"model-{layer:05}.safetensors"
         tensors = {prefix + name: tensor for name, tensor in layer_tensors(kind, size).items()}
         tensors |= {} if layer else ends
         save_file(tensors, folder / file)
         files |= dict.fromkeys(tensors, file)
     (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
+    family: dict[str, Any] = {
+        "model_type": "qwen3_moe",
+        "architectures": ["Qwen3MoeForCausalLM"],
+        "norm_topk_prob": True,
+    }
+    if size.shared_expert:
+        family = {"model_type": "qwen3_5_moe_text", "architectures": ["Qwen3_5MoeForCausalLM"]}
+        family |= {"layer_types": ["full_attention"] * size.layers, "shared_expert_intermediate_size": size.width}
+    dense_modules = [name.removesuffix(".weight").replace(root, "model") for name in files if ".experts." not in name]
     config = transformers.AutoConfig.for_model(
-        "qwen3_5_moe_text",
-        architectures=["Qwen3_5MoeForCausalLM"],
+        **family,
         dtype="bfloat16",
         vocab_size=VOCABULARY,
         hidden_size=size.hidden,
         num_hidden_layers=size.layers,
-        layer_types=["full_attention"] * size.layers,
         num_attention_heads=size.heads,
         num_key_value_heads=2,
         head_dim=256,
         num_experts=size.experts,
         num_experts_per_tok=size.top_k,
         moe_intermediate_size=size.width,
-        shared_expert_intermediate_size=size.width,
         max_position_embeddings=8192,
-        quantization_config=QUANTIZATIONS[kind],
+        quantization_config=QUANTIZATIONS[kind] | ({"modules_to_not_convert": dense_modules} if kind == "fp8" else {}),
     )
     config.save_pretrained(folder)
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{word}": word for word in range(VOCABULARY)}, "w0"))
