@@ -27,7 +27,7 @@ pub mod measure;
 
 pub use ftgen_runtime::{
     Backend, Bundle, CacheStats, DeviceArray, DeviceStep, DiskReport, Dtype, Error, Experts, GpuReport, Handover,
-    HostStep, Layer, LayerConfig, MemoryTensor, Model, ModelOptions, OpenMp, Options, Policy, Pools, Precision,
-    Progress, Report, Result, Statistics, Step, Team, Threads, Wait, cache,
+    HostStep, Layer, LayerConfig, LookAheadReport, MemoryTensor, Model, ModelOptions, OpenMp, Options, Policy, Pools,
+    Precision, Progress, Report, Result, Statistics, Step, Team, Threads, Wait, cache,
 };
 pub use kernels::{Targets, build, load, load_with_progress};

@@ -17,6 +17,7 @@ use crate::memory::NO_EXPERT_TENSOR;
 use crate::model::MAX_LAYERS;
 use crate::names::{Place, split_layer};
 use crate::quantization::Quantization;
+use crate::router::Routers;
 use crate::{CheckpointError, LayerConfig, MemoryTensor, Model, ModelOptions, Result, json};
 
 /// A smaller tensor would waste much of its last page.
@@ -25,6 +26,7 @@ const FEWEST_MAPPED_BYTES: usize = 16 << 10;
 #[derive(Default)]
 pub struct Handover {
     intake: Intake,
+    routers: Routers,
     /// The model's own, if it declared the layers.
     config: Option<Config>,
     /// Of the layers that were declared one by one.
@@ -42,7 +44,7 @@ impl Handover {
         if let Some(numbers) = layers {
             intake.keep(numbers);
         }
-        Ok(Self { intake, config: Some(config), quantizations: BTreeMap::new(), options: options.clone() })
+        Ok(Self { intake, config: Some(config), options: options.clone(), ..Self::default() })
     }
 
     pub fn declare(&mut self, number: usize, layer: &LayerConfig) -> Result<()> {
@@ -70,8 +72,12 @@ impl Handover {
         }
     }
 
+    pub fn is_router(&self, name: &str) -> bool {
+        Routers::want(name)
+    }
+
     pub fn push_copy(&mut self, name: &str, kind: &str, shape: &[usize], bytes: &[u8]) -> Result<()> {
-        if !self.wants(name)? {
+        if !self.wants(name)? && !self.is_router(name) {
             return Ok(());
         }
         if bytes.len() < FEWEST_MAPPED_BYTES {
@@ -84,7 +90,12 @@ impl Handover {
     }
 
     pub fn push(&mut self, tensor: MemoryTensor) -> Result<()> {
-        if self.wants(&tensor.name)? { self.intake.push(tensor.checked()?).map(drop) } else { Ok(()) }
+        if self.wants(&tensor.name)? {
+            return self.intake.push(tensor.checked()?).map(drop);
+        }
+        // The experts run without a router, so a malformed one is no error.
+        tensor.checked().iter().for_each(|tensor| self.routers.note(tensor));
+        Ok(())
     }
 
     pub fn finish(self) -> Result<Model> {
@@ -111,6 +122,6 @@ impl Handover {
             ));
         }
         let architecture = self.config.as_ref().map_or("memory", |config| &config.architecture);
-        Model::from_plans(architecture, plans, Vec::new())?.with_adapter(&self.options)
+        Model::from_plans(architecture, plans, Vec::new())?.routed_by(self.routers).with_adapter(&self.options)
     }
 }

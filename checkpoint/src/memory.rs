@@ -12,6 +12,7 @@ use crate::model::MAX_LAYERS;
 use crate::options::Parameters;
 use crate::plan::{Expectation, Outline};
 use crate::quantization::Quantization;
+use crate::router::Routers;
 use crate::tensor::{Kind, Tensor};
 use crate::{Model, ModelOptions, Result};
 
@@ -96,11 +97,13 @@ impl Model {
             expectation: Expectation::Dense,
         };
         let mut intake = Intake::of([outline; MAX_LAYERS], Arrangement::default());
+        let mut routers = Routers::default();
         for tensor in tensors {
-            intake.push(tensor.checked()?)?;
+            intake.push(tensor.checked()?)?.inspect(|other| routers.note(other));
         }
         require!(!intake.is_empty(), NotFound, "{NO_EXPERT_TENSOR}");
         Self::from_plans("memory", intake.settle(|_| Arc::new(Quantization::implied()))?, Vec::new())?
+            .routed_by(routers)
             .with_adapter(options)
     }
 }

@@ -14,7 +14,8 @@ use crate::error::{error, require};
 use crate::file::Data;
 use crate::plan::Plan;
 use crate::records::PackedFile;
-use crate::{CheckpointError, Description, MappedLayer, Result};
+use crate::router::Routers;
+use crate::{CheckpointError, Description, MappedLayer, Result, Router};
 
 pub(crate) const MAX_LAYERS: usize = 1024;
 
@@ -44,6 +45,7 @@ pub struct Model {
     layers: Vec<Layer>,
     layouts: Vec<RecordLayout>,
     pub(crate) weights: Weights,
+    pub(crate) routers: Routers,
     pub(crate) description: Description,
     /// The files that it was read from, beside its shards.
     pub(crate) sources: Vec<PathBuf>,
@@ -108,6 +110,7 @@ impl Model {
             layers,
             layouts,
             weights,
+            routers: Routers::default(),
             description: Description::default(),
             sources: Vec::new(),
             gguf_name: None,
@@ -116,6 +119,15 @@ impl Model {
 
     pub(crate) fn described(self, description: Description) -> Self {
         Self { description, ..self }
+    }
+
+    pub(crate) fn routed_by(self, routers: Routers) -> Self {
+        Self { routers, ..self }
+    }
+
+    /// Reads a layer's router, if the model has it in a float type.
+    pub fn router(&self, number: usize) -> Option<Router> {
+        self.routers.read(number, &self.layer(number).ok()?.spec)
     }
 
     pub fn description(&self) -> &Description {

@@ -12,6 +12,7 @@ use crate::model::no_experts;
 use crate::names::{is_the_engine_s, pattern_of, split_layer};
 use crate::plan::Plan;
 use crate::quantization::Quantization;
+use crate::router::Routers;
 use crate::tensor::Tensor;
 use crate::{CheckpointError, Layer, Model, ModelOptions, Result};
 
@@ -47,7 +48,9 @@ impl Stored<'_> {
             other_weights: Some(weigh(&others, layers)),
             kv_cache: config.kv_cache(layers),
         };
-        Ok(Model::from_plans(&config.architecture, plans, shards)?.described(description))
+        let mut routers = Routers::default();
+        others.iter().for_each(|tensor| routers.note(tensor));
+        Ok(Model::from_plans(&config.architecture, plans, shards)?.described(description).routed_by(routers))
     }
 }
 

@@ -7,6 +7,7 @@ use ftgen_formats::{Float, GgmlType};
 use crate::file::Data;
 
 /// A tensor whose bytes are known to lie within its file, unless its kind is [`Kind::Other`].
+#[derive(Clone)]
 pub(crate) struct Tensor {
     pub name: String,
     pub kind: Kind,

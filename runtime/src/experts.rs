@@ -3,6 +3,7 @@
 use std::ffi::c_void;
 use std::sync::Arc;
 
+use ftgen_checkpoint::{MemoryTensor, Router};
 use ftgen_core::os::process::forks;
 use ftgen_core::output::{self, Inputs};
 
@@ -14,13 +15,17 @@ use crate::load::{self, Progress};
 use crate::setup::Setup;
 use crate::store::Records;
 use crate::trace::Recorder;
-use crate::{Bundle, DeviceStep, Error, HostStep, Layer, Model, Options, Report, Result, Statistics, Step, Threads};
+use crate::{
+    Bundle, DeviceArray, DeviceStep, Error, HostStep, Layer, Model, Options, Report, Result, Statistics, Step, Threads,
+};
 
 /// A model's expert layers, loaded and ready to run. Instances share nothing, so a process may hold several.
 pub struct Experts {
     engine: Engine,
     layers: Vec<Layer>,
     records: Vec<Arc<Records>>,
+    routers: Vec<Option<Arc<Router>>>,
+    uses_routers: bool,
     /// The part of the report that never changes.
     report: Report,
     steps: u64,
@@ -135,7 +140,19 @@ impl Experts {
             _ => return Err(Error::Input(format!("the backend {} needs a GPU", report.backend))),
         };
         let trace = options.trace.as_deref().map(|path| Recorder::new(path, &layers)).transpose()?;
-        Ok(Self { engine, layers, records, report, steps: 0, tokens: 0, model_files: Inputs::default(), trace })
+        let routers = records.iter().map(|records| records.router.clone()).collect();
+        Ok(Self {
+            engine,
+            layers,
+            records,
+            routers,
+            uses_routers: options.guesses(),
+            report,
+            steps: 0,
+            tokens: 0,
+            model_files: Inputs::default(),
+            trace,
+        })
     }
 
     /// The loaded layers, in rising order of their numbers.
@@ -173,7 +190,7 @@ impl Experts {
             Engine::Gpu(gpu) => gpu.get()?.run_host(index, step, y)?,
         }
         let tokens = y.len() / self.layers[index].hidden;
-        self.trace.iter_mut().for_each(|trace| trace.add(index, step.ids, step.ids.len() / tokens.max(1)));
+        self.record(index, step.x, step.ids, step.ids.len() / tokens.max(1));
         self.count(tokens);
         Ok(())
     }
@@ -215,15 +232,32 @@ impl Experts {
         let Layer { hidden, experts, .. } = self.layers[index];
         let gpu = self.gpu()?;
         // SAFETY: the caller vouches for the stream, the arrays and the replays.
-        let ids = unsafe {
+        let inputs = unsafe {
             let stream = gpu.device().adopt_stream(stream as usize);
-            let ids = is_traced.then(|| step.ids_from_gpu(hidden, experts, &stream)).transpose()?;
+            let inputs = is_traced.then(|| step.inputs_from_gpu(hidden, experts, &stream)).transpose()?;
             gpu.submit_strided(index, step, &stream)?;
-            ids
+            inputs
         };
-        self.trace.iter_mut().zip(ids).for_each(|(trace, ids)| trace.add(index, &ids, step.top_k));
+        inputs.into_iter().for_each(|(x, ids)| self.record(index, &x, &ids, step.top_k));
         self.count(step.tokens);
         Ok(())
+    }
+
+    /// Adds a step to the trace, with what the next layer's router makes of its input.
+    fn record(&mut self, index: usize, x: &[f32], ids: &[i32], top_k: usize) {
+        let Some(trace) = &mut self.trace else { return };
+        let next = self.layers.get(index + 1).filter(|next| next.hidden == self.layers[index].hidden);
+        let guess = |(next, router): (&Layer, &Arc<Router>)| {
+            (x.chunks(next.hidden).flat_map(|x| router.choose(x, next.top_k)).collect::<Vec<_>>(), next.top_k)
+        };
+        let guesses = next.and_then(|next| Some((next, self.routers[index + 1].as_ref()?))).map(guess);
+        trace.add(index, (ids, top_k), guesses.as_ref().map(|(ids, each)| (&ids[..], *each)));
+    }
+
+    /// Whether [`Experts::set_router`] would change anything.
+    #[doc(hidden)]
+    pub fn uses_routers(&self) -> bool {
+        self.uses_routers
     }
 
     fn count(&mut self, tokens: usize) {
@@ -240,6 +274,50 @@ impl Experts {
         let gpu = self.gpu()?;
         // SAFETY: the caller's promise.
         unsafe { gpu.finish(&gpu.device().adopt_stream(stream as usize)) }
+    }
+
+    /// Gives a layer its router, where the model had none or the engine has a better one. The tensors are named as in a
+    /// checkpoint, such as `blk.3.ffn_gate_inp.weight`, and are f32, f16 or bf16. Do not call it during a capture.
+    pub fn set_router(&mut self, layer: usize, tensors: Vec<MemoryTensor>) -> Result<()> {
+        let index = self.index_of(layer)?;
+        let Layer { experts, hidden, .. } = self.layers[index];
+        let absent =
+            || Error::Input(format!("no tensor is a router's weights: floats of the shape [{experts}, {hidden}]"));
+        let router = Router::from_tensors(tensors, &self.records[index].spec)?.ok_or_else(absent)?;
+        if let Engine::Gpu(gpu) = &mut self.engine {
+            gpu.get()?.set_router(index, &router)?;
+        }
+        self.routers[index] = Some(Arc::new(router));
+        Ok(())
+    }
+
+    /// Says which experts the next step, which is of this layer, is likely to route to, the likeliest first. The first 32
+    /// count, and any id is harmless. From then on the layer's router makes no guesses of its own.
+    pub fn prefetch(&mut self, layer: usize, ids: &[i32]) -> Result<()> {
+        let index = self.index_of(layer)?;
+        match &mut self.engine {
+            Engine::Gpu(gpu) => gpu.get()?.prefetch_host(index, ids),
+            Engine::Cpu(..) => Ok(()),
+        }
+    }
+
+    /// [`Experts::prefetch`] for `count` ids in GPU memory, on the caller's stream. It can be captured in a graph, and
+    /// may come between the running step's start and its wait.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Experts::start`].
+    pub unsafe fn start_prefetch(
+        &mut self,
+        layer: usize,
+        ids: DeviceArray,
+        count: usize,
+        stream: *mut c_void,
+    ) -> Result<()> {
+        let index = self.index_of(layer)?;
+        let gpu = self.gpu()?;
+        // SAFETY: the caller's promise.
+        unsafe { gpu.prefetch(index, ids, count, &gpu.device().adopt_stream(stream as usize)) }
     }
 
     /// Reports a fault of the GPU steps that have finished: an id out of range, or a worker that missed its deadline.

@@ -35,7 +35,13 @@ impl Handover {
         Ok(self.0.declare(number, layer)?)
     }
 
-    /// Whether a tensor of this name would be kept. Routers, shared experts and attention are passed over.
+    /// Whether a tensor of this name belongs to a router. The engine still needs it; if it is pushed too, ftgen uses it
+    /// to look ahead.
+    pub fn is_router(&self, name: &str) -> bool {
+        self.0.is_router(name)
+    }
+
+    /// Whether a tensor of this name is of the routed experts, so that the engine need not load it.
     pub fn wants(&self, name: &str) -> Result<bool> {
         Ok(self.0.wants(name)?)
     }

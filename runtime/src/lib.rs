@@ -39,6 +39,7 @@ pub use ftgen_core::{Bundle, Error, Precision, Result};
 #[doc(hidden)]
 pub use ftgen_core::{abi, bundle, disk, kernel_struct, os::memory};
 pub use gpu::GpuReport;
+pub use gpu::ahead::LookAheadReport;
 pub use gpu::step::abi::Stats as CacheStats;
 pub use handover::Handover;
 pub use host_cache::DiskReport;

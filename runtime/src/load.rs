@@ -70,7 +70,12 @@ pub fn records(model: &Model, options: &Options, progress: &(dyn Fn(Progress) + 
     };
     seating.load(|| {
         checkpoint.download(&numbers, &|done, total| progress(Progress { stage: "downloading", done, total }))?;
-        layers.into_iter().zip(mappings).map(|layer| load(layer).map(Arc::new)).collect()
+        let with_router = |(layer, mapping): (&Layer, _)| {
+            let mut records = load((layer, mapping))?;
+            records.router = options.guesses().then(|| checkpoint.router(layer.number)).flatten().map(Arc::new);
+            Ok(Arc::new(records))
+        };
+        layers.into_iter().zip(mappings).map(with_router).collect()
     })
 }
 

@@ -49,9 +49,9 @@ named_enum! {
     /// How the GPU waits for the CPU. A way that fails its trial at start-up yields to the next.
     Wait, "way to wait" {
         /// A stream memory operation, which keeps no kernel running.
-        #[default]
         Stream = "stream",
-        /// A kernel polls.
+        /// A kernel polls, if the step has asked anything of the CPU.
+        #[default]
         Spin = "spin",
         /// The caller's thread blocks, so steps cannot be captured.
         Host = "host",
@@ -120,6 +120,8 @@ pub struct Options {
     pub usage: Option<PathBuf>,
     /// The share of a hybrid step's misses that is fetched, from 0 to 1. By default it tunes itself.
     pub fetch_fraction: Option<f32>,
+    /// Whether the next layer's likely misses are fetched between steps, where that pays. It changes no output.
+    pub look_ahead: bool,
     /// How the GPU waits for the CPU.
     pub wait: Wait,
     /// The longest that the GPU waits for the CPU, or a step for the disk, in milliseconds.
@@ -129,6 +131,12 @@ pub struct Options {
 impl Options {
     pub(crate) fn deadline(&self) -> std::time::Duration {
         std::time::Duration::from_millis(self.deadline_ms)
+    }
+
+    /// Whether anything would use the routers.
+    pub(crate) fn guesses(&self) -> bool {
+        let has_cache = matches!(self.backend, Backend::Offload | Backend::Hybrid) || self.host_bytes.is_some();
+        (self.look_ahead && has_cache) || self.trace.is_some()
     }
 
     /// Whether long batches on a GPU go to the grouped GEMM.
@@ -167,7 +175,8 @@ impl Default for Options {
             pools: Pools::PerLayout,
             usage: None,
             fetch_fraction: None,
-            wait: Wait::Stream,
+            look_ahead: true,
+            wait: Wait::Spin,
             deadline_ms: 10_000,
         }
     }

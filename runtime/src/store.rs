@@ -1,7 +1,9 @@
 //! The experts' weights in host memory.
 
 use std::ops::{Deref, Range};
+use std::sync::Arc;
 
+use ftgen_checkpoint::Router;
 use ftgen_core::{interrupt, workers};
 use ftgen_formats::{LayerSpec, RecordLayout};
 use rayon::prelude::*;
@@ -19,6 +21,8 @@ pub struct Records {
     pub mapped: bool,
     /// That file, if a cache in RAM is to read them rather than the mapping.
     pub packed: Option<PackedLayer>,
+    /// Where guesses are made with it.
+    pub router: Option<Arc<Router>>,
     memory: Box<dyn Deref<Target = [u8]> + Send + Sync>,
 }
 
@@ -45,7 +49,15 @@ impl Records {
         workers::run(|| {
             records.try_for_each(|(record, expert)| interrupt::check().and_then(|()| pack(expert, record)))
         })?;
-        Ok(Self { spec: spec.clone(), layout, owned, mapped: false, packed: None, memory: Box::new(memory) })
+        Ok(Self {
+            spec: spec.clone(),
+            layout,
+            owned,
+            mapped: false,
+            packed: None,
+            router: None,
+            memory: Box::new(memory),
+        })
     }
 
     /// Uses a mapping of the owned experts' records as it is.
@@ -56,7 +68,7 @@ impl Records {
     ) -> Self {
         let layout = RecordLayout::new(spec);
         assert_eq!(map.len(), owned.len() * layout.bytes, "a mapping of other records");
-        Self { spec: spec.clone(), layout, owned, mapped: true, packed: None, memory: Box::new(map) }
+        Self { spec: spec.clone(), layout, owned, mapped: true, packed: None, router: None, memory: Box::new(map) }
     }
 
     /// The layer's first `count` experts, each random.

@@ -114,26 +114,37 @@ impl Step<'_> {
         Ok(())
     }
 
-    /// Waits for the stream, and returns the ids without their stride.
+    /// Waits for the stream, and returns `x` and the ids, without their stride.
     ///
     /// # Safety
     ///
-    /// The ids are in the memory of the stream's GPU, and have the step's shape.
-    pub(crate) unsafe fn ids_from_gpu(&self, hidden: usize, experts: usize, stream: &Stream) -> Result<Vec<i32>> {
+    /// The arrays are in the memory of the stream's GPU, and have the step's shapes.
+    pub(crate) unsafe fn inputs_from_gpu(
+        &self,
+        hidden: usize,
+        experts: usize,
+        stream: &Stream,
+    ) -> Result<(Vec<f32>, Vec<i32>)> {
         if stream.is_capturing()? {
             return Err(Error::Input("a trace cannot be recorded from a graph; run the engine without graphs".into()));
         }
-        let [_, extent, ..] = self.extents(hidden, 16)?;
-        let mut bytes = vec![0; (extent.end - extent.start) as usize];
-        if bytes.is_empty() {
-            return Ok(Vec::new());
+        let [x, id_extent, ..] = self.extents(hidden, 16)?;
+        if id_extent.is_empty() {
+            return Ok(Default::default());
         }
-        // SAFETY: both ranges have this length, and outlive the wait.
-        unsafe { stream.copy(Transfer::ToHost { to: bytes.as_mut_ptr(), from: extent.start }, bytes.len()) }?;
-        stream.synchronize()?;
+        let read = |extent: Range<u64>| {
+            let mut bytes = vec![0; (extent.end - extent.start) as usize];
+            // SAFETY: both ranges have this length, and outlive the wait.
+            let copied =
+                unsafe { stream.copy(Transfer::ToHost { to: bytes.as_mut_ptr(), from: extent.start }, bytes.len()) };
+            copied.and(stream.synchronize()).map(|()| bytes)
+        };
         let [row, stride] = [self.top_k, self.ids_stride].map(|count| count.saturating_mul(self.ids.dtype.bytes()));
-        let rows: Vec<_> = bytes.chunks(stride.max(row)).flat_map(|token| &token[..row]).copied().collect();
-        Ok(ids(&rows, self.ids.dtype, self.top_k, experts)?.into_owned())
+        let rows: Vec<_> = read(id_extent)?.chunks(stride.max(row)).flat_map(|token| &token[..row]).copied().collect();
+        Ok((
+            floats(&read(x)?, self.x.dtype).into_owned(),
+            ids(&rows, self.ids.dtype, self.top_k, experts)?.into_owned(),
+        ))
     }
 
     /// Calls `forward` with contiguous f32 arrays, which are the step's own where they can be.

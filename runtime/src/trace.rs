@@ -1,7 +1,8 @@
 //! Records the routes of an instance's steps, as the file that `ftgen bench cache` replays.
 //!
-//! It is a safetensors file with `ids` `[tokens, layers, top_k]`. Its header has a fixed size and is written again after
-//! each pass through the layers, so the file is whole without any call at the end.
+//! It is a safetensors file with `ids` `[tokens, layers, top_k]` and, once a router has guessed, `guess` of that shape.
+//! Its header has a fixed size and is written again after each pass through the layers, so the file is whole without any
+//! call at the end. The format allows no hole, so the room in which the ids grow is a third tensor.
 
 use std::fs::File;
 use std::io::{self, Read};
@@ -13,7 +14,7 @@ use ftgen_core::output::{Inputs, Output};
 
 use crate::{Error, Layer, Result};
 
-const HEADER_BYTES: usize = 256;
+const HEADER_BYTES: usize = 512;
 const HEADER_START: &str = r#"{"__metadata__":{"format":"ftgen trace"},"#;
 const SKIPPED: i16 = -1;
 
@@ -25,8 +26,11 @@ pub struct Recorder {
     top_k: usize,
     /// The tokens in the file.
     tokens: usize,
-    /// Each layer's routes in the running pass.
+    /// Each layer's routes in the running pass, and its guesses.
     pass: Vec<Vec<i16>>,
+    guesses: Vec<Vec<i16>>,
+    /// Where the file's guesses begin, behind its header, if it has any.
+    first_guess: Option<usize>,
 }
 
 /// Refuses a place that cannot take a trace, or has a file of another kind.
@@ -48,24 +52,30 @@ impl Recorder {
     pub fn new(path: &Path, layers: &[Layer]) -> Result<Self> {
         let (output, top_k) = (output(path)?, layers.iter().map(|layer| layer.top_k).fold(1, usize::max));
         let file = output.file().map(File::try_clone).transpose().map_err(Error::io(path))?;
-        let pass = vec![Vec::new(); layers.len()];
-        let recorder = Self { file, path: path.into(), forks: forks(), top_k, tokens: 0, pass };
-        recorder.append(&[]).map_err(Error::io(path))?;
+        let (pass, guesses) = (vec![Vec::new(); layers.len()], vec![Vec::new(); layers.len()]);
+        let mut recorder =
+            Self { file, path: path.into(), forks: forks(), top_k, tokens: 0, pass, guesses, first_guess: None };
+        recorder.append(&[], &[]).map_err(Error::io(path))?;
         output.finish().map(|()| recorder)
     }
 
-    /// Notes a step of the layer at this index. One with more routes than the model has is a warm-up, and is left out.
-    pub fn add(&mut self, layer: usize, ids: &[i32], top_k: usize) {
-        if !(1..=self.top_k).contains(&top_k) {
+    /// Notes a step of the layer at this index, and any guesses for the next layer. Both are (ids, how many a token has).
+    /// A step with more routes than the model has is a warm-up, and is left out.
+    pub fn add(&mut self, layer: usize, routes: (&[i32], usize), guesses: Option<(&[i32], usize)>) {
+        if !(1..=self.top_k).contains(&routes.1) {
             return;
         }
         if self.pass[layer + 1..].iter().any(|later| !later.is_empty()) {
             self.end_pass();
         }
-        for token in ids.chunks(top_k) {
-            let ids = token.iter().map(|&id| i16::try_from(id).unwrap_or(SKIPPED));
-            self.pass[layer].extend(ids.chain(std::iter::repeat(SKIPPED)).take(self.top_k));
-        }
+        let extend = |list: &mut Vec<i16>, (ids, each): (&[i32], usize)| {
+            for token in ids.chunks(each) {
+                let ids = token.iter().map(|&id| i16::try_from(id).unwrap_or(SKIPPED));
+                list.extend(ids.chain(std::iter::repeat(SKIPPED)).take(self.top_k));
+            }
+        };
+        extend(&mut self.pass[layer], routes);
+        guesses.into_iter().for_each(|guesses| extend(&mut self.guesses[layer + 1], guesses));
         if layer + 1 == self.pass.len() {
             self.end_pass();
         }
@@ -73,35 +83,54 @@ impl Recorder {
 
     fn end_pass(&mut self) {
         let tokens = self.pass.iter().map(Vec::len).fold(0, usize::max) / self.top_k;
-        let mut rows = vec![SKIPPED; tokens * self.pass.len() * self.top_k];
-        let layers = self.pass.len();
-        for (layer, ids) in self.pass.iter_mut().enumerate() {
-            // A layer with fewer tokens has the last ones: engines give a prompt's last layer only those that they sample.
-            let places = rows.chunks_mut(self.top_k).skip(layer).step_by(layers).rev();
-            places.zip(ids.rchunks(self.top_k)).for_each(|(place, routes)| place.copy_from_slice(routes));
-            ids.clear();
-        }
-        match self.append(&rows) {
+        let by_token = |layers: &mut Vec<Vec<i16>>| {
+            let (mut rows, count) = (vec![SKIPPED; tokens * layers.len() * self.top_k], layers.len());
+            for (layer, ids) in layers.iter_mut().enumerate() {
+                // A layer with fewer tokens has the last ones: engines give a prompt's last layer only those that they sample.
+                let places = rows.chunks_mut(self.top_k).skip(layer).step_by(count).rev();
+                places.zip(ids.rchunks(self.top_k)).for_each(|(place, routes)| place.copy_from_slice(routes));
+                ids.clear();
+            }
+            rows
+        };
+        let (rows, guesses) = (by_token(&mut self.pass), by_token(&mut self.guesses));
+        match self.append(&rows, &guesses) {
             Ok(()) => self.tokens += tokens,
             Err(cause) => {
                 tracing::warn!("the trace {} ends after {} tokens: {cause}", self.path.display(), self.tokens);
                 // What was written before stays readable.
-                let _ = self.append(&[]);
+                let _ = self.append(&[], &[]);
                 self.file = None;
             }
         }
     }
 
-    fn append(&self, rows: &[i16]) -> io::Result<()> {
+    fn append(&mut self, rows: &[i16], guesses: &[i16]) -> io::Result<()> {
         // The child of a fork would write over its parent's rows.
         let Some(file) = self.file.as_ref().filter(|_| self.forks == forks()) else { return Ok(()) };
+        let at = |offset: usize| (HEADER_BYTES + offset) as u64;
         let token_bytes = self.pass.len() * self.top_k * size_of::<i16>();
         let (before, bytes) = (self.tokens * token_bytes, self.tokens * token_bytes + size_of_val(rows));
+        // The room doubles, so that a guess is moved only once or twice on average.
+        if self.first_guess.map_or(guesses.iter().any(|&guess| guess != SKIPPED), |first| first < bytes) {
+            let mut earlier = vec![0xff; before];
+            self.first_guess.map_or(Ok(()), |first| file.read_exact_at(&mut earlier, at(first)))?;
+            file.write_all_at(&earlier, at(2 * bytes))?;
+            self.first_guess = Some(2 * bytes);
+        }
         let shape = [bytes / token_bytes.max(1), self.pass.len(), self.top_k];
-        let text = format!(r#"{HEADER_START}"ids":{{"dtype":"I16","shape":{shape:?},"data_offsets":[0,{bytes}]}}}}"#);
-        let width = HEADER_BYTES - 8;
-        file.set_len((HEADER_BYTES + bytes) as u64)?;
-        file.write_all_at(bytemuck::cast_slice(rows), (HEADER_BYTES + before) as u64)?;
+        let tensor = |name: &str, shape: &[usize], start: usize, end: usize| {
+            format!(r#""{name}":{{"dtype":"I16","shape":{shape:?},"data_offsets":[{start},{end}]}}"#)
+        };
+        let mut tensors = vec![tensor("ids", &shape, 0, bytes)];
+        file.set_len(at(self.first_guess.unwrap_or(0) + bytes))?;
+        file.write_all_at(bytemuck::cast_slice(rows), at(before))?;
+        if let Some(first) = self.first_guess {
+            file.write_all_at(bytemuck::cast_slice(guesses), at(first + before))?;
+            tensors.push(tensor("room", &[(first - bytes) / size_of::<i16>()], bytes, first));
+            tensors.push(tensor("guess", &shape, first, first + bytes));
+        }
+        let (text, width) = (format!("{HEADER_START}{}}}", tensors.join(",")), HEADER_BYTES - 8);
         file.write_all_at(&[&(width as u64).to_le_bytes(), format!("{text:width$}").as_bytes()].concat(), 0)
     }
 }

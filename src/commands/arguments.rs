@@ -107,6 +107,9 @@ pub struct RunArguments {
     /// Size the GPU cache so that this many MiB stay free, unless --slots is given
     #[arg(long, value_name = "MIB")]
     pub reserve_mib: Option<u32>,
+    /// Do not fetch the next layer's likely experts between steps
+    #[arg(long)]
+    pub no_look_ahead: bool,
     /// Do not read the profile that `tune` and `bench bw` keep for this machine
     #[arg(long)]
     pub ignore_profile: bool,
@@ -131,7 +134,7 @@ impl RunArguments {
         (options.precision, options.reproducible) = (self.precision.unwrap_or_default(), self.reproducible);
         options.reserve_bytes = self.reserve_mib.map(|mib| (mib as usize) << 20);
         options.host_bytes = self.host_bytes.map(|size| size.0 as usize);
-        options.ignore_profile = self.ignore_profile;
+        (options.ignore_profile, options.look_ahead) = (self.ignore_profile, !self.no_look_ahead);
         options.tuned_decode_tokens = true;
         options
     }

@@ -1,9 +1,10 @@
 //! Disturbs the CPU side of a hybrid executor.
 
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
 use ftgen_runtime::cpu::Output;
+use ftgen_runtime::cpu::pool::Errand;
 use ftgen_runtime::gpu::GpuExecutor;
 use ftgen_runtime::gpu::host::CpuSide;
 use ftgen_runtime::store::Records;
@@ -40,6 +41,16 @@ impl CpuSide for Hooked {
         self.inner.run(records, step, output)?;
         self.hook.0.lock().expect("the last action did not panic")(start.elapsed());
         Ok(())
+    }
+
+    fn prepare(
+        &mut self,
+        errand: Option<Weak<dyn Errand>>,
+        records: &Records,
+        experts: &[usize],
+        stop: &(dyn Fn() -> bool + Sync),
+    ) {
+        self.inner.prepare(errand, records, experts, stop);
     }
 
     fn callers_seat(&self) -> Vec<usize> {

@@ -67,6 +67,8 @@ fn describe_abi() -> String {
         prefill: SortedRoute Tile PrefillArguments;
         step: Entry Slot PoolState Stats Balance Channel RequestHeader Answer PublishArguments EnsureArguments
             FetchArguments CombineArguments PackArguments;
+        ahead: Forecast GuessCounts Arrivals Outlook EnsureAheadArguments ForecastArguments FetchAheadArguments
+            CombineAheadArguments PrefetchArguments;
     }
     macro_rules! constants {
         ($($module:ident::$name:ident)*) => {$(
@@ -76,6 +78,9 @@ fn describe_abi() -> String {
     constants!(cpu::ROUTE_PADDING decode::MOST_ROUTES decode::GROUP_WORDS decode::SUM_THREADS prefill::ROW_THREADS);
     for (name, value) in abi::step::CONSTANTS {
         writeln!(text, "step::{name} = {value}").unwrap();
+    }
+    for (name, value) in abi::ahead::CONSTANTS {
+        writeln!(text, "ahead::{name} = {value}").unwrap();
     }
     for unit in version_1().1.units.iter().filter(|unit| ["avx2", "cuda"].contains(&unit.key.target.as_str())) {
         let plan = ftgen_codegen::generate(&unit.key, &Default::default()).unwrap().plan;

@@ -18,7 +18,9 @@ fn serve_despite(faults: Faults, backend: Backend) -> GpuReport {
     let card = Card::emulated("sm_90");
     card.emulator().inject(faults);
     let mut rig = Rig::small(&card);
-    let (mut executor, engine) = (rig.executor(&options(backend, 5)).unwrap(), Engine::new(&card, &small_layer(), 2));
+    let mut options = options(backend, 5);
+    options.wait = Wait::Stream;
+    let (mut executor, engine) = (rig.executor(&options).unwrap(), Engine::new(&card, &small_layer(), 2));
     rig.assert_serves(&mut executor);
     let (report, graph) = (executor.report().unwrap(), engine.capture(&mut executor, 2));
     if report.capturable {

@@ -1,5 +1,6 @@
 //! The GPU cache, the handshake and the three GPU backends.
 
+mod ahead;
 mod backends;
 mod commands;
 mod engines;

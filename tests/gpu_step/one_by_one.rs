@@ -23,7 +23,7 @@ fn serve(card: &Card, slots: usize) -> (CacheKernels, std::sync::mpsc::Receiver<
         }
         Ok(())
     });
-    assert_eq!(wait.unwrap(), Wait::Stream);
+    assert_eq!(wait.unwrap(), Wait::Spin);
     (cache, rung)
 }
 

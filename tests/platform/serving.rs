@@ -33,7 +33,7 @@ fn bundle(layer: &LayerSpec) -> Bundle {
 fn open(mock: &MockHip, bundle: Bundle, records: &Arc<Records>, backend: Backend) -> Result<GpuExecutor> {
     let mut options = Options::default();
     (options.backend, options.slots, options.threads, options.fetch_fraction) = (backend, Some(3), Some(1), Some(0.5));
-    options.workspace_bytes = Some(8 << 20);
+    (options.workspace_bytes, options.wait) = (Some(8 << 20), Wait::Stream);
     let cpu = CpuExecutor::new(&bundle, &options)?;
     GpuExecutor::new(&mock.device(), &MockHip::with_images(bundle), vec![records.clone()], Some(cpu), &options)
 }

@@ -202,6 +202,44 @@ pub unsafe extern "C" fn ftgen_wait(experts: Option<&mut Experts>, stream: *mut 
     guard(|| unsafe { given(experts, "experts")?.inner.wait(stream) })
 }
 
+/// Says which experts the next step, which is of this layer, is likely to route to, the likeliest first. The first 32
+/// count, and any id is harmless.
+///
+/// # Safety
+///
+/// `ids` has `count` elements in host memory.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ftgen_prefetch(
+    experts: Option<&mut Experts>,
+    layer: usize,
+    ids: *const i32,
+    count: usize,
+) -> Option<Box<Error>> {
+    guard(|| {
+        given((count == 0 || !ids.is_null()).then_some(()), "ids")?;
+        // SAFETY: the caller vouches for so many ids, and no layer has more experts than are taken here.
+        let ids = (0..count.min(u16::MAX.into())).map(|index| unsafe { ids.add(index).read_unaligned() });
+        given(experts, "experts")?.inner.prefetch(layer, &ids.collect::<Vec<_>>())
+    })
+}
+
+/// ftgen_prefetch for ids in GPU memory, on a stream. It can be captured, and may come between a start and its wait.
+///
+/// # Safety
+///
+/// As for ftgen_submit.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ftgen_start_prefetch(
+    experts: Option<&mut Experts>,
+    layer: usize,
+    ids: step::Array,
+    count: usize,
+    stream: *mut c_void,
+) -> Option<Box<Error>> {
+    // SAFETY: the caller's promise.
+    guard(|| unsafe { given(experts, "experts")?.inner.start_prefetch(layer, ids.checked()?, count, stream) })
+}
+
 /// Reports a fault of the GPU steps that have finished: an id out of range, or a worker that missed its deadline.
 #[unsafe(no_mangle)]
 pub extern "C" fn ftgen_check(experts: Option<&mut Experts>) -> Option<Box<Error>> {

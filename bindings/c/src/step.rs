@@ -39,11 +39,22 @@ pub struct Step {
     pub y: Array,
 }
 
+impl Array {
+    pub(crate) fn checked(self) -> ftgen::Result<DeviceArray> {
+        ftgen::embed::dtype(self.dtype).map(|dtype| DeviceArray { address: self.data as u64, dtype })
+    }
+}
+
 impl Step {
     pub(crate) fn arrays(&self) -> ftgen::Result<DeviceStep> {
-        let array =
-            |Array { data, dtype }| ftgen::embed::dtype(dtype).map(|dtype| DeviceArray { address: data as u64, dtype });
         let Self { tokens, top_k, x, ids, weights, y } = *self;
-        Ok(DeviceStep { tokens, top_k, x: array(x)?, ids: array(ids)?, weights: array(weights)?, y: array(y)? })
+        Ok(DeviceStep {
+            tokens,
+            top_k,
+            x: x.checked()?,
+            ids: ids.checked()?,
+            weights: weights.checked()?,
+            y: y.checked()?,
+        })
     }
 }

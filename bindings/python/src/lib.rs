@@ -18,10 +18,13 @@ type Array = (u64, u32);
 /// (tokens, top_k, x, ids, weights, y, the ids' stride, the weights' stride)
 type Step = (usize, usize, Array, Array, Array, Array, usize, usize);
 
+fn array((address, dtype): Array) -> ftgen::Result<DeviceArray> {
+    embed::dtype(dtype).map(|dtype| DeviceArray { address, dtype })
+}
+
 fn arrays(
     (tokens, top_k, x, ids, weights, y, ids_stride, weights_stride): Step,
 ) -> ftgen::Result<ftgen::Step<'static>> {
-    let array = |(address, dtype)| embed::dtype(dtype).map(|dtype| DeviceArray { address, dtype });
     let mut step = ftgen::Step::new(tokens, top_k, array(x)?, array(ids)?, array(weights)?, array(y)?);
     (step.ids_stride, step.weights_stride) = (ids_stride, weights_stride);
     Ok(step)
@@ -53,6 +56,10 @@ impl Handover {
 
     fn wants(&self, name: &str) -> PyResult<bool> {
         self.inner.as_ref().ok_or_else(finished)?.wants(name).map_err(raise)
+    }
+
+    fn is_router(&self, name: &str) -> PyResult<bool> {
+        Ok(self.inner.as_ref().ok_or_else(finished)?.is_router(name))
     }
 
     fn push(
@@ -159,6 +166,15 @@ impl Experts {
     fn wait(&self, py: Python, stream: usize) -> PyResult<()> {
         // SAFETY: the Python class passes the stream of the pending step.
         self.with(py, |experts| unsafe { experts.wait(stream as *mut c_void) })
+    }
+
+    fn prefetch(&self, py: Python, layer: usize, ids: Vec<i32>) -> PyResult<()> {
+        self.with(py, |experts| experts.prefetch(layer, &ids))
+    }
+
+    fn start_prefetch(&self, py: Python, layer: usize, ids: Array, count: usize, stream: usize) -> PyResult<()> {
+        // SAFETY: as for `submit`.
+        self.with(py, |experts| unsafe { experts.start_prefetch(layer, array(ids)?, count, stream as *mut c_void) })
     }
 
     fn check(&self, py: Python) -> PyResult<()> {

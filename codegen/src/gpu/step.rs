@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use ftgen_core::abi::ahead;
 use ftgen_core::abi::step::{self as abi, StepPlan};
 use ftgen_core::target::Target;
 use serde_json::json;
@@ -27,7 +28,7 @@ pub fn generate(key: &Key, schedule: &Schedule) -> Result<Generated> {
         fetch_blocks: choices.power_of_two("fetch_blocks", 1..=1024)?,
         fetch_threads: choices.power_of_two("fetch_threads", 32..=abi::MOST_THREADS)?,
     };
-    let mut constants = BTreeMap::from_iter(abi::CONSTANTS.iter().copied());
+    let mut constants = BTreeMap::from_iter(abi::CONSTANTS.iter().chain(ahead::CONSTANTS).copied());
     constants.extend([
         ("MOST_EXPERTS", plan.most_experts as u32),
         ("ENSURE_THREADS", plan.ensure_threads),
@@ -35,6 +36,7 @@ pub fn generate(key: &Key, schedule: &Schedule) -> Result<Generated> {
         ("FETCH_DEPTH", choices.power_of_two("fetch_depth", 1..=8)?),
     ]);
     let constants: Vec<_> = constants.into_iter().map(|(name, value)| format!("{name} = {value}u")).collect();
-    let context = json!({"target": Target::parse(&key.target)?, "constants": constants, "structs": abi::definitions()});
+    let structs = [abi::definitions(), ahead::definitions()].concat();
+    let context = json!({"target": Target::parse(&key.target)?, "constants": constants, "structs": structs});
     Ok(Generated::new(render("gpu/step/unit.cu.tera", &context)?, &plan))
 }

@@ -3,6 +3,7 @@
 //! Argument structs are defined once, in Rust, and printed into the kernels. Bundles outlive releases, so
 //! `tests/bundles` fails when anything here changes.
 
+pub mod ahead;
 pub mod cpu;
 pub mod decode;
 pub mod prefill;
@@ -15,6 +16,15 @@ pub type DevicePtr = u64;
 
 /// What a GPU kernel leaves in the fault word when it meets an expert id out of range.
 pub const FAULT_BAD_ID: u32 = 1;
+
+/// Defines constants, and `CONSTANTS`, which lists them for the template.
+macro_rules! shared_constants {
+    ($($(#[$meta:meta])* $name:ident = $value:expr;)*) => {
+        $($(#[$meta])* pub const $name: u32 = $value;)*
+        pub const CONSTANTS: &[(&str, u32)] = &[$((stringify!($name), $name)),*];
+    };
+}
+use shared_constants;
 
 /// A member of a [`KernelStruct`].
 #[derive(Clone, Copy, Debug)]

@@ -2,19 +2,11 @@
 
 use serde::{Deserialize, Serialize};
 
-pub use super::FAULT_BAD_ID;
 use super::{DevicePtr, KernelStruct};
 use crate::kernel_struct;
 
-/// Defines constants, and `CONSTANTS`, which lists them for the template.
-macro_rules! shared_constants {
-    ($($(#[$meta:meta])* $name:ident = $value:expr;)*) => {
-        $($(#[$meta])* pub const $name: u32 = $value;)*
-        pub const CONSTANTS: &[(&str, u32)] = &[("FAULT_BAD_ID", FAULT_BAD_ID), $((stringify!($name), $name)),*];
-    };
-}
-
-shared_constants! {
+super::shared_constants! {
+    FAULT_BAD_ID = super::FAULT_BAD_ID;
     FAULT_RESIZED = 2;
     FAULT_NO_ANSWER = 3;
     GATE_SHUT = 0;

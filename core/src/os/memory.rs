@@ -136,3 +136,16 @@ impl DerefMut for HostMemory {
         &mut self.map[self.used.clone()]
     }
 }
+
+/// Starts reading the bytes into this core's cache.
+pub fn pull_into_cache(bytes: &[u8]) {
+    for line in bytes.chunks(64) {
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: every x86-64 processor has the instruction. Aimed at L2, it has more reads under way than loads do.
+        unsafe {
+            std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(line.as_ptr().cast());
+        }
+        #[cfg(not(target_arch = "x86_64"))]
+        std::hint::black_box(line[0]);
+    }
+}

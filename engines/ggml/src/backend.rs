@@ -128,6 +128,7 @@ impl State {
             layers::decline(split.nodes(), INSPECTED);
             return self.on_host(split, |state| state.pass_to_ggml(split));
         };
+        instance.learn_router(layer, self.originals.get(&block.ids.id()).unwrap_or(&block.ids), self.card);
         match self.card {
             Some(card) if instance.is_on(card) && Self::lies_on_card(&block) => {
                 status(self.step_on_card(card, &instance, layer, &block))

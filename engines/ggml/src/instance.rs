@@ -18,7 +18,7 @@ use crate::block::Block;
 use crate::card::Card;
 use crate::ggml::Node;
 use crate::layer::Layer;
-use crate::{lock, options, packed_copy, report, team};
+use crate::{lock, options, packed_copy, report, router, team};
 
 /// What stays free on a card, as under llama.cpp's own `--fit`: ggml-cuda's pool grows with batches and contexts.
 const RESERVE_BYTES: usize = 1 << 30;
@@ -43,6 +43,8 @@ struct State {
     tokens_until_growth: Option<usize>,
     /// Whether the cache's size is ours to choose.
     elastic: bool,
+    /// For each layer, whether its router is yet to be looked for.
+    lacks_router: Vec<bool>,
     /// The weights of blocks that have none, on the host and on the card.
     ones: Vec<f32>,
     ones_on_card: Option<Buffer>,
@@ -94,7 +96,8 @@ impl Plan {
         }
         let experts = Experts::assemble(self.setup, records.iter().cloned().enumerate().collect(), &self.bundle)?;
         let tokens_until_growth = elastic.then_some(WARM_UP_TOKENS * records.len());
-        Ok(State { experts, tokens_until_growth, elastic, ones: Vec::new(), ones_on_card: None })
+        let lacks_router = vec![experts.uses_routers(); records.len()];
+        Ok(State { experts, tokens_until_growth, elastic, lacks_router, ones: Vec::new(), ones_on_card: None })
     }
 }
 
@@ -171,6 +174,15 @@ impl Instance {
 
     pub fn faster_up_to_tokens(&self) -> usize {
         self.faster_up_to_tokens.load(Ordering::Relaxed)
+    }
+
+    /// Takes a layer's router from the first graph that runs it. `ids` is the node that llama.cpp computed.
+    pub fn learn_router(&self, layer: usize, ids: Node, card: Option<&Card>) {
+        let mut state = lock(&self.state);
+        if std::mem::take(&mut state.lacks_router[layer]) {
+            // Some layers route by a table, or by a quantized router. They get no guesses.
+            let _ = state.experts.set_router(layer, router::tensors(ids, card));
+        }
     }
 
     /// Runs a block whose arrays are in host memory.

@@ -19,6 +19,7 @@ mod layers;
 mod lent_pool;
 mod packed_copy;
 mod report;
+mod router;
 mod staging;
 mod team;
 

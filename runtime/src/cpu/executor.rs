@@ -1,20 +1,25 @@
 //! Runs a layer's experts on the pool.
 
 use std::ptr::null;
+use std::sync::Weak;
 
 use ftgen_core::os::registers::SavedRegisters;
 
 use super::batch::{Batch, Filling};
 use super::kernels::Kernels;
+use super::lanes::{self, Cursor, Lanes};
 use super::placement::{MOST_THREADS, Seating};
-use super::pool::{Placement, Pool};
-use super::tasks::{HeldTask, Sums, Tasks};
+use super::pool::{Errand, Placement, Pool};
+use super::tasks::{HeldTask, Pieces, Sums, Tasks};
 use super::tier::Tier;
 use crate::bundle::{Family, Problem, Unit};
 use crate::host_cache::HostCache;
 use crate::memory::HostMemory;
 use crate::store::Records;
 use crate::{Bundle, Error, HostStep, Options, Precision, Result, Threads};
+
+/// A batch with more is bound by its arithmetic, and long enough to be interrupted.
+const LANE_ROUTES: usize = 64;
 
 /// Where a step's results go.
 pub enum Output<'a> {
@@ -35,6 +40,9 @@ pub struct CpuExecutor {
     batch: Batch,
     waiting_rows: Option<HostMemory>,
     held: Box<[HeldTask]>,
+    cursors: Box<[Cursor]>,
+    /// The addresses of the records that the threads have last read ahead.
+    warmed: Vec<usize>,
     uses_tiles: bool,
     expert_reads: u64,
 }
@@ -57,6 +65,8 @@ impl CpuExecutor {
         let (held, precision, dedup) = (HeldTask::none(MOST_THREADS), options.precision, options.dedup);
         let uses_tiles = tier.features().contains("+amx-tile");
         Ok(Self {
+            cursors: (0..pool.threads()).map(|_| Cursor::default()).collect(),
+            warmed: Vec::new(),
             pool,
             tier,
             notes,
@@ -171,6 +181,24 @@ impl CpuExecutor {
         Ok(())
     }
 
+    /// Has each thread read into its cache the rows of these experts that it would compute, until `stop` says so. One of
+    /// them first runs the errand.
+    pub fn prepare(
+        &mut self,
+        errand: Option<Weak<dyn Errand>>,
+        records: &Records,
+        experts: &[usize],
+        stop: &(dyn Fn() -> bool + Sync),
+    ) {
+        errand.into_iter().for_each(|errand| self.pool.delegate(errand));
+        let Some(kernels) = self.kernels.iter().find(|kernels| kernels.layer == records.spec) else { return };
+        let (pieces, threads) = (Pieces::new(kernels, &records.layout), self.threads());
+        let expected: Vec<_> = experts.iter().map(|&expert| records.record(expert)).collect();
+        self.warmed = expected.iter().map(|record| record.as_ptr().addr()).collect();
+        // Reading cannot fail. Even with nothing to read, the job wakes the thread that has the errand.
+        let _ = self.pool.run(|worker| lanes::warm(&pieces, &expected, (worker.index(), threads), stop));
+    }
+
     /// Room for the rows of a chunk of any layer.
     fn waiting_rows(&mut self) -> Result<*mut f32> {
         let hidden = self.kernels.iter().map(|kernels| kernels.layer.hidden).fold(0, usize::max);
@@ -183,10 +211,15 @@ impl CpuExecutor {
         self.expert_reads += self.batch.passes.len() as u64;
         let held = &self.held[..self.pool.count(threads)?];
         let tasks = Tasks::new(&self.kernels[kind], &records.layout, &self.batch, held, sums);
+        // Lanes have no stage that adds rows up.
+        let cursors =
+            self.cursors.get(..held.len()).filter(|_| sums.tokens == 0 && self.batch.routes.len() <= LANE_ROUTES);
+        let lanes = cursors.and_then(|cursors| Lanes::new(&tasks, &self.warmed, cursors));
+        self.warmed.clear();
         let outcome = self.pool.run_on(threads, |worker| {
             // SAFETY: the tier was chosen among those that this processor has.
             let _owners = unsafe { SavedRegisters::save(self.uses_tiles) };
-            tasks.work(worker);
+            lanes.as_ref().map_or_else(|| tasks.work(worker), |lanes| lanes.work(worker));
         });
         outcome.inspect_err(|_| self.held = HeldTask::none(MOST_THREADS))
     }

@@ -3,6 +3,7 @@
 mod batch;
 mod executor;
 pub mod kernels;
+mod lanes;
 mod openmp;
 pub mod placement;
 pub mod pool;

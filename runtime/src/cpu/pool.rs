@@ -8,7 +8,7 @@ use std::cell::UnsafeCell;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError, Weak};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
@@ -29,6 +29,11 @@ const STAY_AWAKE: Duration = Duration::from_millis(2);
 const STACK_BYTES: usize = 8 << 20;
 
 type Job<'a> = dyn Fn(&Worker) + Sync + 'a;
+
+/// Work for a thread that no job waits for, so that it may block.
+pub trait Errand: Send + Sync {
+    fn run(&self);
+}
 
 /// Two cache lines, because Intel processors fetch them in pairs.
 #[derive(Default)]
@@ -61,6 +66,8 @@ struct Shared {
     failed: AtomicBool,
     panic: Mutex<Option<String>>,
     stopping: AtomicBool,
+    /// For the last worker, which looks at the flag between jobs.
+    errand: Padded<(AtomicBool, Mutex<Option<Weak<dyn Errand>>>)>,
 }
 
 struct Door {
@@ -108,6 +115,7 @@ impl Pool {
             failed: AtomicBool::new(false),
             panic: Mutex::new(None),
             stopping: AtomicBool::new(false),
+            errand: Padded::default(),
         });
         let mut pool = Self { shared, workers: Vec::new(), seating, borrowed, forks: forks() };
         for index in (1..pool.threads()).filter(|_| borrowed.is_none()) {
@@ -158,6 +166,14 @@ impl Pool {
             Some(count) if threads.team.is_some() || self.borrowed.is_some() => Ok(count),
             Some(count) => Ok(count.min(self.threads())),
         }
+    }
+
+    /// Leaves an errand for the last worker, in the place of any that it has not begun. It runs before that worker's
+    /// next job, and never in a pool without workers.
+    pub fn delegate(&self, errand: Weak<dyn Errand>) {
+        let (is_due, place) = &self.shared.errand.0;
+        *place.lock().unwrap_or_else(PoisonError::into_inner) = Some(errand);
+        is_due.store(true, Release);
     }
 
     /// Runs `job` on this thread and on each worker that wakes before it returns here. Allocates nothing.
@@ -251,7 +267,8 @@ impl Shared {
                 continue;
             }
             let is_new = |epoch: u32| epoch != seen && epoch % 2 == 1;
-            let called = || is_new(door.epoch.load(Relaxed)) || self.stopping.load(Relaxed);
+            let has_errand = || index == self.inside.len() && self.errand.0.0.load(Relaxed);
+            let called = || is_new(door.epoch.load(Relaxed)) || self.stopping.load(Relaxed) || has_errand();
             if !spin_until(STAY_AWAKE, called) {
                 self.sleepers.0.fetch_add(1, SeqCst);
                 let epoch = door.epoch.load(SeqCst);
@@ -263,6 +280,9 @@ impl Shared {
             if self.stopping.load(Relaxed) {
                 return;
             }
+            if has_errand() {
+                self.run_errand();
+            }
             inside.store(true, SeqCst);
             let epoch = door.epoch.load(SeqCst);
             // The caller sets the count before it opens the door.
@@ -273,6 +293,13 @@ impl Shared {
             }
             inside.store(false, Release);
         }
+    }
+
+    fn run_errand(&self) {
+        let (is_due, place) = &self.errand.0;
+        is_due.store(false, SeqCst);
+        let errand = place.lock().unwrap_or_else(PoisonError::into_inner).take();
+        errand.and_then(|errand| errand.upgrade()).inspect(|errand| errand.run());
     }
 
     fn work(&self, index: usize, job: &Job) {

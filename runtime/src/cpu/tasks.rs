@@ -39,15 +39,49 @@ pub struct Sums {
     pub tokens: usize,
 }
 
+/// The products of an expert, in their order.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Stage {
+    GateUp,
+    Down,
+}
+
+impl Stage {
+    pub const ALL: [Self; 2] = [Self::GateUp, Self::Down];
+}
+
+/// How an expert's weights are cut into tasks.
+pub struct Pieces {
+    /// For each stage, its bytes in the record, and those of one piece.
+    stages: [(Range<usize>, usize); 2],
+    counts: [usize; 2],
+}
+
+impl Pieces {
+    pub fn new(kernels: &Kernels, RecordLayout { up, down, .. }: &RecordLayout) -> Self {
+        let ups = (0..down.first_tile, GRANULE / TILE_ROWS * up.tile_stride);
+        let downs = (down.first_tile..down.block_offset(down.tiles(), 0), kernels.plan.down_tiles * down.tile_stride);
+        let counts = [&ups, &downs].map(|(bytes, each)| bytes.len().div_ceil(*each));
+        Self { stages: [ups, downs], counts }
+    }
+
+    pub fn count(&self, stage: Stage) -> usize {
+        self.counts[stage as usize]
+    }
+
+    pub fn bytes(&self, stage: Stage, piece: usize) -> Range<usize> {
+        let (all, each) = &self.stages[stage as usize];
+        all.start + piece * each..all.end.min(all.start + (piece + 1) * each)
+    }
+}
+
 pub struct Tasks<'a> {
     kernels: &'a Kernels,
-    layout: &'a RecordLayout,
-    batch: &'a Batch,
+    pub pieces: Pieces,
+    pub batch: &'a Batch,
     held: &'a [HeldTask],
     sums: Sums,
-    /// Tasks for each pass or token.
-    up_pieces: usize,
-    down_pieces: usize,
+    /// Tasks for each token.
     sum_pieces: usize,
     /// Where the stages begin, and where the list ends.
     first_up: usize,
@@ -61,10 +95,9 @@ pub struct Tasks<'a> {
 unsafe impl Sync for Tasks<'_> {}
 
 #[derive(Clone, Copy)]
-enum Task {
+pub enum Task {
     Prepare { input: usize },
-    GateUp { pass: usize, piece: usize },
-    Down { pass: usize, piece: usize },
+    Project { stage: Stage, pass: usize, piece: usize },
     Combine { token: usize, piece: usize },
 }
 
@@ -76,28 +109,13 @@ impl<'a> Tasks<'a> {
         held: &'a [HeldTask],
         sums: Sums,
     ) -> Self {
-        let up_pieces = kernels.layer.intermediate / GRANULE;
-        let down_pieces = layout.down.tiles().div_ceil(kernels.plan.down_tiles);
+        let pieces = Pieces::new(kernels, layout);
         let sum_pieces = (held.len() / sums.tokens.max(1)).clamp(1, kernels.layer.hidden / GRANULE);
         let first_up = batch.inputs.len();
-        let first_down = first_up + batch.passes.len() * up_pieces;
-        let first_sum = first_down + batch.passes.len() * down_pieces;
+        let first_down = first_up + batch.passes.len() * pieces.count(Stage::GateUp);
+        let first_sum = first_down + batch.passes.len() * pieces.count(Stage::Down);
         let (end, claimed) = (first_sum + sums.tokens * sum_pieces, Padded::default());
-        Self {
-            kernels,
-            layout,
-            batch,
-            held,
-            sums,
-            up_pieces,
-            down_pieces,
-            sum_pieces,
-            first_up,
-            first_down,
-            first_sum,
-            end,
-            claimed,
-        }
+        Self { kernels, pieces, batch, held, sums, sum_pieces, first_up, first_down, first_sum, end, claimed }
     }
 
     /// Runs tasks until none is left to claim.
@@ -118,7 +136,7 @@ impl<'a> Tasks<'a> {
                 claim = self.claim(number);
             }
             if let Some(next) = weights.filter(|_| !std::mem::replace(&mut streaming, true)) {
-                self.call(self.kernels.prefetch, &self.batch.passes[0], 0, 0, next);
+                self.begin_stream(next);
             }
             if self.needs(task) > ended {
                 worker.wait_until(|| self.first_open() >= self.needs(task));
@@ -154,12 +172,11 @@ impl<'a> Tasks<'a> {
         let split = |first: usize, pieces: usize| ((number - first) / pieces, (number - first) % pieces);
         if number < self.first_up {
             Task::Prepare { input: number }
-        } else if number < self.first_down {
-            let (pass, piece) = split(self.first_up, self.up_pieces);
-            Task::GateUp { pass, piece }
         } else if number < self.first_sum {
-            let (pass, piece) = split(self.first_down, self.down_pieces);
-            Task::Down { pass, piece }
+            let is_up = number < self.first_down;
+            let (stage, first) = if is_up { (Stage::GateUp, self.first_up) } else { (Stage::Down, self.first_down) };
+            let (pass, piece) = split(first, self.pieces.count(stage));
+            Task::Project { stage, pass, piece }
         } else {
             let (token, piece) = split(self.first_sum, self.sum_pieces);
             Task::Combine { token, piece }
@@ -170,33 +187,35 @@ impl<'a> Tasks<'a> {
     fn needs(&self, task: Task) -> usize {
         match task {
             Task::Prepare { .. } => 0,
-            Task::GateUp { .. } => self.first_up,
-            Task::Down { pass, .. } => self.first_up + (pass + 1) * self.up_pieces,
+            Task::Project { stage: Stage::GateUp, .. } => self.first_up,
+            Task::Project { pass, .. } => self.first_up + (pass + 1) * self.pieces.count(Stage::GateUp),
             Task::Combine { .. } => self.first_sum,
         }
     }
 
-    /// The first weights that a task reads.
-    fn weights(&self, task: Task) -> Option<*const u8> {
-        let (pass, offset) = match task {
-            Task::GateUp { pass, piece } => (pass, piece * (GRANULE / TILE_ROWS) * self.layout.up.tile_stride),
-            Task::Down { pass, piece } => {
-                (pass, self.layout.down.block_offset(piece * self.kernels.plan.down_tiles, 0))
-            }
-            _ => return None,
-        };
-        Some(self.batch.passes[pass].record.wrapping_add(offset))
+    /// Prefetches the first weights of a task that follows no other's.
+    pub fn begin_stream(&self, weights: *const u8) {
+        self.call(self.kernels.prefetch, &self.batch.passes[0], 0, 0, weights);
     }
 
-    fn run(&self, task: Task, next: *const u8) {
+    /// The first weights that a task reads.
+    pub fn weights(&self, task: Task) -> Option<*const u8> {
+        let Task::Project { stage, pass, piece } = task else { return None };
+        Some(self.batch.passes[pass].record.wrapping_add(self.pieces.bytes(stage, piece).start))
+    }
+
+    /// `next` is where this thread will read after it. What the task needs must have ended.
+    pub fn run(&self, task: Task, next: *const u8) {
         let (passes, path) = (&self.batch.passes, |pass: &Pass| &self.kernels.paths[pass.path]);
         match task {
             Task::Prepare { input } => {
                 let (pass, route) = self.batch.inputs[input];
                 self.call(path(&passes[pass]).prepare, &passes[pass], route - passes[pass].routes.start, 0, next);
             }
-            Task::GateUp { pass, piece } => self.call(path(&passes[pass]).gate_up, &passes[pass], 0, piece, next),
-            Task::Down { pass, piece } => self.call(path(&passes[pass]).down, &passes[pass], 0, piece, next),
+            Task::Project { stage, pass, piece } => {
+                let path = path(&passes[pass]);
+                self.call(if stage == Stage::GateUp { path.gate_up } else { path.down }, &passes[pass], 0, piece, next);
+            }
             Task::Combine { token, piece } => self.combine(token, piece),
         }
     }

@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use super::pinning::Pinned;
 use super::step::StepKernels;
+use crate::cpu::pool::Errand;
 use crate::cpu::{CpuExecutor, Output};
 use crate::store::Records;
 use crate::{Error, HostStep, Result};
@@ -14,6 +15,15 @@ use crate::{Error, HostStep, Result};
 pub trait CpuSide: Send {
     fn run(&mut self, records: &Records, step: &HostStep, output: Output) -> Result<()>;
 
+    /// As [`CpuExecutor::prepare`].
+    fn prepare(
+        &mut self,
+        errand: Option<Weak<dyn Errand>>,
+        records: &Records,
+        experts: &[usize],
+        stop: &(dyn Fn() -> bool + Sync),
+    );
+
     /// The logical CPUs that its own threads leave to the one that calls it.
     fn callers_seat(&self) -> Vec<usize>;
 }
@@ -21,6 +31,16 @@ pub trait CpuSide: Send {
 impl CpuSide for CpuExecutor {
     fn run(&mut self, records: &Records, step: &HostStep, output: Output) -> Result<()> {
         CpuExecutor::run(self, records, step, output)
+    }
+
+    fn prepare(
+        &mut self,
+        errand: Option<Weak<dyn Errand>>,
+        records: &Records,
+        experts: &[usize],
+        stop: &(dyn Fn() -> bool + Sync),
+    ) {
+        CpuExecutor::prepare(self, errand, records, experts, stop);
     }
 
     fn callers_seat(&self) -> Vec<usize> {

@@ -1,5 +1,6 @@
 //! The GPU side.
 
+pub mod ahead;
 pub mod buffers;
 pub mod cache;
 pub mod decode;

@@ -12,17 +12,19 @@ use ftgen_runtime::store::Records;
 use ftgen_runtime::{Backend, DiskReport, Experts, Model, Options, Policy, Wait};
 use serde::Serialize;
 
-use super::Common;
 use super::measure::median;
 use super::plot::Chart;
 use super::table::{Table, figure, percent};
-use super::tokens::{Routes, Tokens};
+use super::tokens::{Between, Routes, Tokens};
 use super::trace::Trace;
+use super::{Common, guesses};
 use crate::commands::arguments::{ModelArguments, RunArguments, one_of, share};
 use crate::commands::output::{count_progress, load_progress};
 
 /// The tokens that the split is given to adapt after `--slow-cpu` sets in.
 const ADAPTING_TOKENS: usize = 50;
+/// What is reported of the next layer's router in a large model.
+const USUAL_RECALL: f64 = 0.74;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -43,6 +45,13 @@ pub struct Arguments {
     /// A step's tokens follow each other in the trace, as drafted ones do, rather than belong to separate sequences
     #[arg(long, requires = "trace", help_heading = "Workload")]
     drafts: bool,
+    /// Keep the GPU busy for so many µs before each layer, as attention would, and measure with and without looking
+    /// ahead. The times leave the gaps out
+    #[arg(long, value_delimiter = ',', value_name = "MICROSECONDS", value_parser = clap::value_parser!(u32).range(0..=100_000), help_heading = "Workload")]
+    gap_us: Vec<u32>,
+    /// Spoil the guesses until they name this share of the routes [default: the trace's guesses, or 0.74 without any]
+    #[arg(long, value_delimiter = ',', value_name = "SHARE", value_parser = share, help_heading = "Workload")]
+    recall: Vec<f64>,
     /// Timed passes through all layers at batch 1; larger batches get fewer, and a third as many warm up
     #[arg(long, default_value_t = 300, value_parser = clap::value_parser!(u32).range(1..=100_000), help_heading = "Workload")]
     tokens: u32,
@@ -62,7 +71,7 @@ pub struct Arguments {
     #[arg(long, value_parser = one_of(Policy::ALL, Policy::name), default_value = "decayed", help_heading = "Execution")]
     policy: Policy,
     /// How the GPU waits for the CPU
-    #[arg(long, value_delimiter = ',', value_parser = one_of(Wait::ALL, Wait::name), default_value = "stream", help_heading = "Execution")]
+    #[arg(long, value_delimiter = ',', value_parser = one_of(Wait::ALL, Wait::name), default_value = "spin", help_heading = "Execution")]
     wait: Vec<Wait>,
     #[command(flatten)]
     run: RunArguments,
@@ -87,6 +96,10 @@ struct Case {
     tokens_per_s: f64,
     hit_rate: Option<f64>,
     fetch_share: Option<f64>,
+    gap_us: u32,
+    look_ahead: bool,
+    /// As the runtime measured it, where it guessed.
+    recall: Option<f64>,
     /// With experts on disk: its rate while reads were under way.
     disk_gbps: Option<f64>,
     /// Of the last token in the last layer.
@@ -130,6 +143,8 @@ pub fn run(arguments: Arguments) -> Result<()> {
     let fewest = chosen.iter().map(|layer| layer.spec.experts).fold(usize::MAX, usize::min);
     let routed = trace.as_ref().map_or(0, |trace| trace.experts);
     ensure!(routed <= fewest, "the trace routes to {routed} experts, and the model has {fewest}");
+    let has_channels = chosen.iter().all(|layer| layer.spec.experts <= layer.spec.hidden);
+    ensure!(has_channels || !arguments.guesses(), "--gap-us and --recall need no more experts than channels");
 
     // The most demanding backend that was asked for finds a missing GPU before the weights are read.
     let needs_gpu = arguments.backend.iter().find(|backend| !matches!(backend, Backend::Cpu | Backend::Auto));
@@ -163,7 +178,13 @@ pub fn run(arguments: Arguments) -> Result<()> {
                 let mut options = options.clone();
                 (options.backend, options.slots) = (backend, cached.then_some(slots));
                 (options.wait, options.fetch_fraction) = (wait, fraction);
-                bench.serve(&options, cached.then_some((slots as f64 / experts as f64).min(1.0)))?;
+                let cache_rate = cached.then_some((slots as f64 / experts as f64).min(1.0));
+                if arguments.guesses() && options.look_ahead && (cached || options.host_bytes.is_some()) {
+                    let mut plain = options.clone();
+                    plain.look_ahead = false;
+                    bench.serve(&plain, cache_rate)?;
+                }
+                bench.serve(&options, cache_rate)?;
             }
         }
     }
@@ -176,7 +197,33 @@ pub fn run(arguments: Arguments) -> Result<()> {
     arguments.common.finish(&hardware, &report, &[table], &[chart])
 }
 
+impl Arguments {
+    fn guesses(&self) -> bool {
+        !(self.gap_us.is_empty() && self.recall.is_empty())
+    }
+}
+
 impl Bench<'_> {
+    /// Each gap with each recall, and the words for it.
+    fn surroundings(&self, options: &Options) -> Vec<(Between, Vec<String>)> {
+        let Arguments { gap_us, recall, .. } = self.arguments;
+        if !self.arguments.guesses() {
+            return vec![Default::default()];
+        }
+        let own = self.trace.as_ref().filter(|trace| trace.has_guesses()).map(Trace::recall);
+        let recalls = if recall.is_empty() { vec![own.unwrap_or(USUAL_RECALL)] } else { recall.clone() };
+        let mut all = Vec::new();
+        for &gap in if gap_us.is_empty() { &[0][..] } else { gap_us } {
+            for recall in &recalls[..if options.look_ahead { recalls.len() } else { 1 }] {
+                let (gap_words, kept_guesses) = (format!("gap {gap} µs"), Some(recall / own.unwrap_or(1.0)));
+                let words =
+                    if options.look_ahead { format!("recall {}", percent(*recall)) } else { "no look-ahead".into() };
+                all.push((Between { gap: Duration::from_micros(gap.into()), kept_guesses }, vec![gap_words, words]));
+            }
+        }
+        all
+    }
+
     /// Every case of one instance.
     fn serve(&mut self, options: &Options, cache_rate: Option<f64>) -> Result<()> {
         let (arguments, setup) = (self.arguments, Setup::choose(self.model, options, None)?);
@@ -184,6 +231,9 @@ impl Bench<'_> {
         let hardware = Hardware::new(options, device.as_ref().map(|device| device.info().name.as_str()))?;
         let keys = setup.keys();
         let mut experts = Experts::assemble(setup, self.layers.clone(), &arguments.common.bundle(&keys, &hardware)?)?;
+        for (number, records) in self.layers.iter().filter(|_| arguments.guesses()) {
+            experts.set_router(*number, guesses::router(&records.spec))?;
+        }
         let mut traits = Vec::from_iter(options.fetch_fraction.map(|fraction| format!("fetch {fraction}")));
         traits.extend((options.wait != Wait::default()).then(|| format!("{} wait", options.wait)));
 
@@ -193,10 +243,12 @@ impl Bench<'_> {
         runs.extend((arguments.all_hits && cached).then_some((runs[0].0, Routes::Repeated, None)));
         let slowing = arguments.slow_cpu.filter(|_| cached && options.backend == Backend::Hybrid);
         runs.extend(slowing.map(|factor| (runs[0].0, routes, Some(factor))));
-        for (batch, routes, slowing) in runs {
+        let surroundings = self.surroundings(options);
+        let runs = runs.into_iter().flat_map(|run| surroundings.iter().map(move |around| (run, around)));
+        for ((batch, routes, slowing), (between, words)) in runs {
             let timed = (arguments.tokens as usize / batch).max(arguments.tokens.min(20) as usize);
-            let mut tokens = Tokens::new(&mut experts, &self.layers, device.as_ref(), batch, routes)?;
-            let mut variant = traits.clone();
+            let mut tokens = Tokens::new(&mut experts, &self.layers, device.as_ref(), batch, routes, *between)?;
+            let mut variant = [&traits[..], words].concat();
             if matches!(routes, Routes::Repeated) {
                 variant.push("all hits".into());
                 tokens.settle(&mut experts)?;
@@ -208,12 +260,18 @@ impl Bench<'_> {
                 tokens.run(&mut experts, ADAPTING_TOKENS)?;
             }
             let earlier = experts.report()?;
-            let before = earlier.gpu.map(|gpu| gpu.total).unwrap_or_default();
+            let before = earlier.gpu.as_ref().map(|gpu| gpu.total).unwrap_or_default();
             let (times, report) = (tokens.run(&mut experts, timed)?, experts.report()?);
             let stats = report.gpu.as_ref().map(|gpu| gpu.total.since(&before)).unwrap_or_default();
             let (pass_us, depth) = (times.iter().sum::<f64>() / timed as f64, self.layers.len() as f64);
             let disk = report.disk.zip(earlier.disk).map(|(now, earlier)| Disk::between(earlier, now));
+            let [then, now] = [&earlier, &report]
+                .map(|report| report.gpu.as_ref().and_then(|gpu| gpu.look_ahead).unwrap_or_default());
             let case = Case {
+                gap_us: between.gap.as_micros() as u32,
+                look_ahead: options.look_ahead,
+                recall: (now.routed > then.routed)
+                    .then(|| (now.recalled - then.recalled) as f64 / (now.routed - then.routed) as f64),
                 backend: options.backend,
                 chosen: report.backend,
                 variant: variant.join(", "),

@@ -6,6 +6,7 @@ mod bw_report;
 mod cache;
 mod ceiling;
 mod decode;
+mod guesses;
 mod layer;
 pub mod link;
 pub mod measure;

@@ -66,6 +66,15 @@ impl Trace {
         (0..width).flat_map(move |rank| self.rows(step, layer, batch).map(move |row| self.guesses[row * width + rank]))
     }
 
+    /// The share of the routes that were guessed, where there are guesses.
+    pub fn recall(&self) -> f64 {
+        let rows =
+            self.ids.chunks(self.top_k).zip(self.guesses.chunks(self.guesses.len() / (self.tokens * self.layers)));
+        let guessed = rows.filter(|(_, guesses)| guesses[0] >= 0);
+        let recalled: Vec<_> = guessed.flat_map(|(ids, guesses)| ids.iter().map(|id| guesses.contains(id))).collect();
+        recalled.iter().filter(|&&recalled| recalled).count() as f64 / recalled.len().max(1) as f64
+    }
+
     /// Several sequences are evenly spaced parts of the trace.
     fn rows(&self, step: usize, layer: usize, batch: usize) -> impl Iterator<Item = usize> {
         let token = move |place| if self.drafts { step * batch + place } else { place * self.tokens / batch + step };

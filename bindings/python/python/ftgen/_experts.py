@@ -149,6 +149,21 @@ class Experts:
             self._pending = pending
             return pending
 
+    def prefetch(self, layer: int, ids: Any) -> None:
+        """Says which experts the next step, which is of this layer, is likely to route to, the likeliest first.
+
+        The first 32 count, and any id is harmless. A GPU tensor is read on torch's current stream, also while it is
+        captured. From then on the layer's router makes no guesses of its own.
+        """
+        self._check_layer(layer)
+        ids = _arrays.usable("ids", ids, _arrays.INTEGERS).reshape(-1)
+        with self._lock:
+            if _arrays.on_gpu(ids) and self.backend != "cpu":
+                self._native.start_prefetch(layer, _arrays.address(ids), len(ids), self._stream_of("ids", ids))
+            else:
+                self._settle()
+                self._native.prefetch(layer, [expert if 0 <= expert < 2**31 else -1 for expert in ids.tolist()])
+
     def check(self) -> None:
         """Raises if a GPU step that has finished met a bad id or a stalled worker."""
         self._native.check()
@@ -172,6 +187,17 @@ class Experts:
         with self._lock:
             return self._start(layer, x, ids, weights, out, threads, wait=True).wait()
 
+    def _check_layer(self, layer: int) -> None:
+        if layer not in self.layers:
+            raise InputError(f"layer {layer} is not among the loaded expert layers {list(self.layers)}")
+
+    def _stream_of(self, name: str, tensor: Any) -> int:
+        if tensor.device.index != self._device:
+            raise InputError(f"{name} is on {tensor.device}, but the experts were loaded with device={self._device}")
+        import torch
+
+        return int(torch.cuda.current_stream(tensor.device).cuda_stream)
+
     def _settle(self) -> None:
         pending, self._pending = self._pending, None
         if pending:
@@ -181,8 +207,7 @@ class Experts:
         self, layer: int, given: Array, ids: Any, weights: Any, out: Any, threads: int | None, wait: bool
     ) -> Pending[Array]:
         self._settle()
-        if layer not in self.layers:
-            raise InputError(f"layer {layer} is not among the loaded expert layers {list(self.layers)}")
+        self._check_layer(layer)
         if threads is not None and threads < 1:
             raise InputError(f"threads is {threads}; it must be at least 1")
         x = _arrays.usable("x", given, _arrays.FLOATS)
@@ -202,11 +227,7 @@ class Experts:
         if not gpu:
             self._native.forward(layer, step, threads)
             return Pending(cast(Array, y))
-        if x.device.index != self._device:
-            raise InputError(f"x is on {x.device}, but the experts were loaded with device={self._device}")
-        import torch
-
-        native, stream = self._native, torch.cuda.current_stream(x.device).cuda_stream
+        native, stream = self._native, self._stream_of("x", x)
         native.submit(layer, step, stream, wait)
         return Pending(cast(Array, y), None if wait else lambda: native.wait(stream), (x, ids, weights), self._lock)
 
@@ -231,12 +252,16 @@ class Handover:
         self._native.declare(number, json.dumps(layer, default=_described))
 
     def wants(self, name: str) -> bool:
-        """Whether `push` would keep a tensor of this name, so that the engine need not load it too."""
+        """Whether a tensor of this name is of the routed experts, so that the engine need not load it too."""
         return self._native.wants(name)
 
     def push(self, name: str, tensor: Any) -> None:
-        """Copies a numpy array, a torch tensor on any device, or `Blocks`, if it is of the routed experts."""
-        if self.wants(name):
+        """Copies a numpy array, a torch tensor on any device, or `Blocks`, if it is of the routed experts.
+
+        A router is copied too, to look ahead with. The engine still needs its own.
+        """
+        is_router = self._native.is_router(name) and not getattr(tensor, "is_meta", False)
+        if self.wants(name) or is_router:
             _tensors.push(self._native, name, tensor)
 
     def finish(self) -> Experts:

@@ -91,7 +91,7 @@ pub struct SlotPool {
     residents: usize,
     generation: u32,
     /// This and `table` never move, so that a graph from before a resize finds out.
-    state: Buffer,
+    pub state: Buffer,
     pub table: Buffer,
 }
 
@@ -202,6 +202,11 @@ impl SlotCache {
         self.first_entries[layer]..self.first_entries[layer + 1]
     }
 
+    /// The address of a layer's entries, and the index of the first among all layers'.
+    pub fn entries_of(&self, layer: usize) -> (DevicePtr, u32) {
+        (self.entries.at(self.first_entries[layer] * size_of::<Entry>()), self.first_entries[layer] as u32)
+    }
+
     /// A copy of a layer's entries.
     pub fn entries(&self, layer: usize) -> Result<Vec<Entry>> {
         let mut entries = vec![Entry::default(); self.layers[layer].owned.len()];
@@ -233,14 +238,20 @@ impl SlotCache {
     ///
     /// The step has at most `most_routes` routes. Its arrays, and the addresses in `how`, outlive the work.
     pub unsafe fn ensure(&self, stream: &Stream, layer: usize, step: &DeviceStep, how: &Ensure) -> Result<()> {
+        // SAFETY: the caller's promise; the other addresses are this cache's own.
+        unsafe { self.kernels.ensure(stream, &self.ensure_arguments(layer, step, how), self.pool_of(layer).slots) }
+    }
+
+    pub fn ensure_arguments(&self, layer: usize, step: &DeviceStep, how: &Ensure) -> EnsureArguments {
+        let (entries, first_entry) = self.entries_of(layer);
         let (shape, pool) = (&self.layers[layer], self.pool_of(layer));
         let left_over = DeviceArray { address: self.cpu_ids.ptr(), dtype: Dtype::I32 };
         let ids = if how.later_wave { left_over } else { step.ids };
         let (cap, fraction) = how.fetch.terms();
-        let arguments = EnsureArguments {
+        EnsureArguments {
             pool: pool.state.ptr(),
             slots: pool.table.ptr(),
-            entries: self.entries.at(self.first_entries[layer] * size_of::<Entry>()),
+            entries,
             ids: ids.address,
             weights: step.weights.address,
             route_slots: self.route_slots.ptr(),
@@ -259,16 +270,14 @@ impl SlotCache {
             experts: shape.experts as u32,
             first_owned: shape.owned.start as u32,
             owned: shape.owned.len() as u32,
-            first_entry: self.first_entries[layer] as u32,
+            first_entry,
             generation: pool.generation,
             cap,
             fraction,
             lru: u32::from(self.policy == Policy::Lru),
             clamp: how.clamp.into(),
             later_wave: how.later_wave.into(),
-        };
-        // SAFETY: the caller's promise; the other addresses are this cache's own.
-        unsafe { self.kernels.ensure(stream, &arguments, pool.slots) }
+        }
     }
 
     /// Copies what the last ensure listed.
@@ -277,12 +286,15 @@ impl SlotCache {
     ///
     /// `from` holds that layer's records. It and `balance` outlive the work.
     pub unsafe fn fetch(&self, stream: &Stream, layer: usize, from: Source, balance: DevicePtr) -> Result<()> {
+        // SAFETY: the caller's promise; ensure lists only owned experts and this pool's slots.
+        unsafe { self.kernels.fetch(stream, &self.fetch_arguments(layer, from, balance)) }
+    }
+
+    pub fn fetch_arguments(&self, layer: usize, from: Source, balance: DevicePtr) -> FetchArguments {
         let pool = self.pool_of(layer);
         let (cache, record_words) = (pool.records.ptr(), (pool.record_bytes / 16) as u32);
         let (Source::Records(host) | Source::Staged(host)) = from;
         let staged = matches!(from, Source::Staged(_)).into();
-        let arguments = FetchArguments { fetches: self.fetches.ptr(), host, cache, balance, record_words, staged };
-        // SAFETY: the caller's promise; ensure lists only owned experts and this pool's slots.
-        unsafe { self.kernels.fetch(stream, &arguments) }
+        FetchArguments { fetches: self.fetches.ptr(), host, cache, balance, record_words, staged }
     }
 }

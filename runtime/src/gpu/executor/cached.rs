@@ -4,8 +4,9 @@ use std::sync::{Arc, OnceLock};
 
 use super::misses::{MissPolicy, Misses};
 use super::slots::Slots;
+use crate::gpu::ahead::{Ahead, LookAhead};
 use crate::gpu::cache::sizing::CacheSize;
-use crate::gpu::cache::{Ensure, Fetch};
+use crate::gpu::cache::{Ensure, Fetch, Source};
 use crate::gpu::decode::DecodeKernels;
 use crate::gpu::driver::{Buffer, Stream};
 use crate::gpu::handshake::Capacity;
@@ -21,6 +22,7 @@ pub struct Cached {
     host: Arc<Host>,
     pub slots: Slots,
     pub policy: MissPolicy,
+    pub look_ahead: Option<LookAhead>,
     /// The GPU's weighted row of each route.
     rows: Buffer,
     most_tokens: usize,
@@ -34,11 +36,20 @@ impl Cached {
         let Capacity { tokens, routes, hidden } =
             Capacity::of(host.layers.iter().map(|layer| &layer.spec), options.max_decode_tokens);
         let mut slots = Slots::new(kernels, host, routes, options)?;
-        let (policy, proved) = MissPolicy::new(kernels, host, kinds, options)?;
+        let (mut policy, proved) = MissPolicy::new(kernels, host, kinds, options)?;
+        let mut look_ahead = policy.look_ahead(kernels, host, options)?;
+        for (layer, records) in host.layers.iter().enumerate() {
+            if let Some((look_ahead, router)) = look_ahead.as_mut().zip(records.router.as_ref()) {
+                look_ahead.set_router(kernels, layer, router)?;
+            }
+        }
         let rows = kernels.device.allocate(4 * routes * hidden)?;
         slots.resize(CacheSize::of(options, kernels.device.free_bytes()?))?;
         let (kernels, host) = (kernels.clone(), host.clone());
-        Ok((Self { kernels, host, slots, policy, rows, most_tokens: tokens, broken: OnceLock::new() }, proved))
+        Ok((
+            Self { kernels, host, slots, policy, look_ahead, rows, most_tokens: tokens, broken: OnceLock::new() },
+            proved,
+        ))
     }
 
     pub fn check(&self) -> Result<()> {
@@ -90,6 +101,12 @@ impl Cached {
         if self.slots.cache.pool_of(layer).holds_all() { Misses::Impossible } else { self.policy.of(layer) }
     }
 
+    /// `None` for a step that does not look ahead.
+    fn ahead(&self, layer: usize, waves: usize) -> Option<Ahead<'_>> {
+        let suits = waves == 1 && matches!(self.misses(layer), Misses::Fetched(_) | Misses::Shared { .. });
+        self.look_ahead.as_ref().filter(|_| suits)?.at(&self.slots.cache, layer)
+    }
+
     /// Everything but combine. Returns whether that is needed.
     unsafe fn start(&self, stream: &Stream, layer: usize, step: &DeviceStep, experts: &DecodeKernels) -> Result<bool> {
         let (cache, misses) = (&self.slots.cache, self.misses(layer));
@@ -122,17 +139,23 @@ impl Cached {
             per_route,
         };
         for wave in 0..waves {
-            // SAFETY: the caller vouches for the step; every other address is of a buffer that `self` owns.
+            let source = || match misses {
+                Misses::Impossible => Ok(None),
+                Misses::Fetched(from) => Ok(Some(from)),
+                // SAFETY: ensure has just run with the staging buffer's cap.
+                Misses::Staged(staging) => unsafe { staging.stage(stream, layer, cache) }.map(Some),
+                Misses::Shared { from, .. } => Ok(from),
+            };
+            // SAFETY: the caller vouches for the step; every other address is of a buffer that `self` owns. Without a
+            // source, ensure lists nothing to fetch.
             unsafe {
-                cache.ensure(stream, layer, step, &Ensure { later_wave: wave > 0, ..how })?;
-                let source = match misses {
-                    Misses::Impossible => None,
-                    Misses::Fetched(from) => Some(from),
-                    Misses::Staged(staging) => Some(staging.stage(stream, layer, cache)?),
-                    Misses::Shared { from, .. } => from,
-                };
-                if let Some(source) = source {
-                    cache.fetch(stream, layer, source, how.balance)?;
+                if let Some(ahead) = self.ahead(layer, waves) {
+                    ahead.ensure(stream, cache.ensure_arguments(layer, step, &how), pool.slots)?;
+                    let source = source()?.unwrap_or(Source::Records(0));
+                    ahead.fetch(stream, cache.fetch_arguments(layer, source, how.balance), step)?;
+                } else {
+                    cache.ensure(stream, layer, step, &Ensure { later_wave: wave > 0, ..how })?;
+                    source()?.map_or(Ok(()), |source| cache.fetch(stream, layer, source, how.balance))?;
                 }
                 if pool.slots > 0 {
                     experts.enqueue(stream, &work)?;
@@ -147,13 +170,14 @@ impl Cached {
     /// `step` is what [`Self::submit`] returned.
     pub unsafe fn finish(&self, stream: &Stream, layer: usize, step: &DeviceStep) -> Result<()> {
         let (sources, gpu_rows) = (self.slots.cache.sources.ptr(), self.rows.ptr());
-        let parts = Parts { hidden: self.host.layers[layer].spec.hidden, sources, gpu_rows, balance: 0 };
+        let parts = Parts { hidden: self.host.layers[layer].spec.hidden, sources, gpu_rows, balance: 0, outlook: 0 };
         let spoiled = self.policy.spoiled_word().unwrap_or(0);
         // SAFETY: the step was started on this stream, and its arrays are still valid.
         let combined = unsafe {
             match self.misses(layer) {
                 Misses::Shared { handshake, balance, .. } => {
-                    handshake.combine(stream, step, &Parts { balance, ..parts })
+                    let outlook = self.ahead(layer, 1).map_or(0, |ahead| ahead.outlook());
+                    handshake.combine(stream, step, &Parts { balance, outlook, ..parts })
                 }
                 _ => self.kernels.combine(stream, step, &parts, CombineArguments { spoiled, ..Default::default() }),
             }

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::sharing::Sharing;
 use super::staging::Staging;
+use crate::gpu::ahead::{Courier, LookAhead, Rounds};
 use crate::gpu::cache::{Fetch, Source};
 use crate::gpu::driver::DevicePtr;
 use crate::gpu::handshake::Handshake;
@@ -11,7 +12,7 @@ use crate::gpu::handshake::proof::{self, Proved};
 use crate::gpu::host::Host;
 use crate::gpu::pinning::Pinned;
 use crate::gpu::step::StepKernels;
-use crate::{Backend, Options, Result};
+use crate::{Backend, Options, Policy, Result, Wait};
 
 pub struct MissPolicy {
     /// On `hybrid`.
@@ -19,6 +20,8 @@ pub struct MissPolicy {
     /// On `offload`, if some layers are not pinned.
     staging: Option<Staging>,
     pinned: Vec<Option<Arc<Pinned>>>,
+    /// On `offload`, for its polling thread alone.
+    forecasts: Option<Handshake>,
     /// Why some layers are not pinned.
     pub note: Option<String>,
 }
@@ -42,7 +45,7 @@ impl MissPolicy {
         // The handshake's few pages are pinned before the weights can use up a quota.
         let mut proved = proof::choose(kernels, (options.backend == Backend::Hybrid).then_some(options.wait))?;
         let sharing = proved.wait.map(|wait| Sharing::new(kernels, host, kinds, wait, options)).transpose()?;
-        let mut policy = Self { sharing, staging: None, pinned: Vec::new(), note: None };
+        let mut policy = Self { sharing, staging: None, pinned: Vec::new(), forecasts: None, note: None };
         let mut refusals = Vec::new();
         for layer in 0..host.layers.len() {
             policy.pinned.push(host.pin(layer, kernels).map_err(|error| refusals.push(error)).ok());
@@ -70,6 +73,34 @@ impl MissPolicy {
                 owed = owed.saturating_sub(layer.take().as_ref().map_or(0, bytes));
             }
         }
+    }
+
+    /// Starts the host's end of looking ahead. `None` if the options or the bundle rule it out.
+    pub fn look_ahead(
+        &mut self,
+        kernels: &StepKernels,
+        host: &Arc<Host>,
+        options: &Options,
+    ) -> Result<Option<LookAhead>> {
+        let Some(ahead) = kernels.ahead.as_ref().filter(|_| options.look_ahead) else { return Ok(None) };
+        let courier = Arc::new(Courier::new(&kernels.device, host, self.pinned.iter().flatten().cloned().collect())?);
+        let poller = match &self.sharing {
+            Some(sharing) => &sharing.handshake,
+            None => self.forecasts.insert(Handshake::for_staging(
+                kernels,
+                0,
+                0,
+                Wait::Host,
+                options.deadline(),
+                |_| Ok(()),
+            )?),
+        };
+        poller.add_sideline(Rounds::new(&courier, self.sharing.is_some()));
+        let balance = |layer| self.sharing.as_ref().map_or(0, |sharing| sharing.balance(layer));
+        let layers = self.pinned.iter().enumerate().map(|(layer, pinned)| (pinned.is_some(), balance(layer)));
+        // A fixed split is the user's word on what is fetched, and `offload` admits every miss anyway.
+        let refills = self.sharing.is_some() && options.fetch_fraction.is_none() && options.policy == Policy::Decayed;
+        LookAhead::new(kernels, ahead, host, courier, layers, refills).map(Some)
     }
 
     /// For a layer that can miss.

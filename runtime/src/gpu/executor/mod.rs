@@ -1,6 +1,7 @@
 //! Runs layers on a GPU: the `gpu`, `offload` and `hybrid` backends.
 
 mod cached;
+mod guesses;
 mod misses;
 mod order;
 mod packing;
@@ -14,6 +15,7 @@ mod staging;
 use std::sync::Arc;
 
 use cached::Cached;
+use ftgen_core::abi::ahead::MOST_GUESSES;
 use order::StepOrder;
 use packing::PackedRoutes;
 use prompts::Prompts;
@@ -53,8 +55,9 @@ pub struct GpuExecutor {
     order: StepOrder,
     /// The step between `submit` and `finish`.
     submitted: Option<Submitted>,
-    /// For `run_host`.
+    /// For the calls that take host memory.
     own_stream: Arc<Stream>,
+    guesses: Buffer,
     buffers: Option<StepBuffers>,
 }
 
@@ -66,6 +69,7 @@ enum Weights {
 
 struct Submitted {
     layer: usize,
+    stream: usize,
     /// The chunk that is yet to be combined.
     rest: Option<DeviceStep>,
 }
@@ -142,6 +146,7 @@ impl GpuExecutor {
             order: StepOrder::new(device)?,
             submitted: None,
             own_stream: Arc::new(device.stream()?),
+            guesses: device.allocate(size_of::<i32>() * MOST_GUESSES as usize)?,
             buffers: None,
         })
     }
@@ -187,7 +192,7 @@ impl GpuExecutor {
         };
         // What was enqueued before a failure uses the buffers too.
         let rest = started.inspect_err(|_| drop(self.order.end(stream)))?;
-        self.submitted = Some(Submitted { layer, rest });
+        self.submitted = Some(Submitted { layer, stream: stream.raw(), rest });
         Ok(())
     }
 
@@ -260,7 +265,7 @@ impl GpuExecutor {
     ///
     /// As for [`Self::submit`], on the same stream.
     pub unsafe fn finish(&mut self, stream: &Stream) -> Result<()> {
-        let Submitted { layer, rest } =
+        let Submitted { layer, rest, .. } =
             self.submitted.take().ok_or_else(|| Error::Input("no step has been submitted".into()))?;
         // SAFETY: the chunk is the one that was started on this stream.
         let combined = unsafe { self.combine(layer, rest, stream) };

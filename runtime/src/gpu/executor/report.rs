@@ -3,6 +3,7 @@
 use serde::Serialize;
 
 use super::{GpuExecutor, Weights};
+use crate::gpu::ahead::LookAheadReport;
 use crate::gpu::step::abi::Stats;
 use crate::{Result, Wait};
 
@@ -30,6 +31,8 @@ pub struct GpuReport {
     pub total: Stats,
     /// The same for each layer.
     pub layers: Vec<Stats>,
+    /// What looking ahead has achieved, unless it is off.
+    pub look_ahead: Option<LookAheadReport>,
     /// How the GPU waits for the CPU, if it does.
     pub wait: Option<Wait>,
     /// Whether steps may be captured in a graph.
@@ -42,7 +45,7 @@ pub struct GpuReport {
 
 impl GpuExecutor {
     pub fn report(&self) -> Result<GpuReport> {
-        let mut fallbacks = self.proved.fallbacks.clone();
+        let (mut fallbacks, mut look_ahead) = (self.proved.fallbacks.clone(), None);
         let (slots, cache_bytes, pinned_bytes, stats) = match &self.weights {
             Weights::Resident(buffers) => {
                 let slots = self.host.layers.iter().map(|records| records.owned.len()).collect();
@@ -52,6 +55,7 @@ impl GpuExecutor {
                 let (cache, policy) = (&cached.slots.cache, &cached.policy);
                 fallbacks.extend(policy.note.iter().chain(&cached.slots.note).cloned());
                 fallbacks.extend(cached.check().err().map(|error| error.to_string()));
+                look_ahead = cached.look_ahead.as_ref().map(|own| own.report()).transpose()?;
                 let bytes = cache.pools.iter().map(|pool| pool.records.bytes()).sum();
                 (cache.pools.iter().map(|pool| pool.slots).collect(), bytes, policy.pinned_bytes(), cache.stats.read()?)
             }
@@ -67,6 +71,7 @@ impl GpuExecutor {
             fetch_share: stats[0].fetch_share(),
             total: stats[0],
             layers: stats[1..].to_vec(),
+            look_ahead,
             wait: self.proved.wait,
             capturable: self.proved.capturable,
             fallbacks,

@@ -74,7 +74,11 @@ impl Sharing {
     pub fn split(&self, layer: usize) -> (Fetch, DevicePtr) {
         match self.fraction {
             Some(fraction) => (Fetch::Fraction(fraction), 0),
-            None => (Fetch::ALL, self.balances.at(self.kinds[layer] * size_of::<Balance>())),
+            None => (Fetch::ALL, self.balance(layer)),
         }
+    }
+
+    pub fn balance(&self, layer: usize) -> DevicePtr {
+        self.balances.at(self.kinds[layer] * size_of::<Balance>())
     }
 }

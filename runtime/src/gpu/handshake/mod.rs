@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use mailbox::Mailbox;
 pub use mailbox::{Capacity, Request, StagingRequest};
+pub use server::Sideline;
 use server::{Server, Work};
 
 use super::driver::{Buffer, DevicePtr, Stream, Until};
@@ -24,7 +25,7 @@ pub struct Handshake {
     /// Freeing it waits for the card, so it goes while the server still answers.
     channel: Buffer,
     mailbox: Arc<Mailbox>,
-    _server: Server,
+    server: Server,
 }
 
 impl Handshake {
@@ -64,8 +65,13 @@ impl Handshake {
     ) -> Result<Self> {
         let mailbox = Arc::new(Mailbox::new(&kernels.device, capacity, hidden)?);
         let channel = kernels.device.zeroed(size_of::<Channel>())?;
-        let _server = Server::start(&mailbox, work, deadline)?;
-        Ok(Self { kernels: kernels.clone(), wait, deadline, channel, mailbox, _server })
+        let server = Server::start(&mailbox, work, deadline)?;
+        Ok(Self { kernels: kernels.clone(), wait, deadline, channel, mailbox, server })
+    }
+
+    /// Gives the serving thread other work for the time between requests.
+    pub fn add_sideline(&self, sideline: Box<dyn Sideline>) {
+        self.server.add_sideline(sideline);
     }
 
     /// The failure that has ended the handshake, if any.
@@ -125,7 +131,7 @@ impl Handshake {
         unsafe {
             self.kernels.publish(stream, &request)?;
             let answer = CombineArguments { top_k: 1, ..self.await_answer(stream)? };
-            self.kernels.launch_combine(stream, answer)
+            self.kernels.launch_combine(stream, answer, 0)
         }
     }
 

@@ -3,6 +3,7 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc::{Receiver, Sender, channel};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
@@ -42,7 +43,16 @@ impl Work {
     }
 }
 
+/// Work that the GPU asks for and does not wait for.
+pub trait Sideline: Send {
+    fn is_due(&self) -> bool;
+
+    /// It returns soon after `is_called` says that a request waits.
+    fn run(&mut self, is_called: &(dyn Fn() -> bool + Sync));
+}
+
 pub struct Server {
+    sidelines: Sender<Box<dyn Sideline>>,
     mailbox: Arc<Mailbox>,
     stop: Arc<AtomicBool>,
     threads: Vec<JoinHandle<()>>,
@@ -50,10 +60,16 @@ pub struct Server {
 
 impl Server {
     pub fn start(mailbox: &Arc<Mailbox>, work: Work, deadline: Duration) -> Result<Self> {
-        let mut server = Self { mailbox: mailbox.clone(), stop: Arc::default(), threads: Vec::new() };
+        let (sidelines, added) = channel();
+        let mut server = Self { sidelines, mailbox: mailbox.clone(), stop: Arc::default(), threads: Vec::new() };
         server.spawn("ftgen-watchdog", move |mailbox, stop| watch(mailbox, stop, deadline))?;
-        server.spawn("ftgen-doorbell", move |mailbox, stop| serve(mailbox, stop, work))?;
+        server.spawn("ftgen-doorbell", move |mailbox, stop| serve(mailbox, stop, work, &added))?;
         Ok(server)
+    }
+
+    pub fn add_sideline(&self, sideline: Box<dyn Sideline>) {
+        // A thread that has failed has nothing to do between requests either.
+        let _ = self.sidelines.send(sideline);
     }
 
     fn spawn(&mut self, name: &str, body: impl FnOnce(&Mailbox, &AtomicBool) + Send + 'static) -> Result<()> {
@@ -79,19 +95,28 @@ impl Drop for Server {
     }
 }
 
-fn serve(mailbox: &Mailbox, stop: &AtomicBool, mut work: Work) {
-    let mut served = 0;
+fn serve(mailbox: &Mailbox, stop: &AtomicBool, mut work: Work, added: &Receiver<Box<dyn Sideline>>) {
+    let (mut served, mut sideline) = (0, None);
     loop {
         let (idle, mut late) = (Instant::now(), Duration::ZERO);
-        let woken = || mailbox.doorbell() != served || stop.load(Ordering::Relaxed);
-        spin_until(ALERT, woken);
-        while !woken() {
+        let is_called = || mailbox.doorbell() != served || stop.load(Ordering::Relaxed);
+        let is_due = |sideline: &Option<Box<dyn Sideline>>| sideline.as_ref().is_some_and(|own| own.is_due());
+        spin_until(ALERT, || is_called() || is_due(&sideline));
+        loop {
+            sideline = sideline.or_else(|| added.try_recv().ok());
+            if is_called() || is_due(&sideline) {
+                break;
+            }
             let nap = Instant::now();
             thread::park_timeout((idle.elapsed() / NAP_SHARE).min(LONGEST_NAP));
             late = nap.elapsed() / 2;
         }
         if stop.load(Ordering::Relaxed) {
             return;
+        }
+        if let Some(sideline) = sideline.as_mut().filter(|_| !is_called()) {
+            sideline.run(&is_called);
+            continue;
         }
         served = mailbox.doorbell();
         let start = Instant::now();

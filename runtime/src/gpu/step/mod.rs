@@ -1,9 +1,13 @@
 //! Loads and launches ensure, fetch, publish and combine.
 
+mod ahead;
+
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use abi::{CombineArguments, EnsureArguments, FetchArguments, PackArguments, PublishArguments, StepPlan};
+pub use ahead::AheadKernels;
+use ftgen_core::abi::ahead::{CombineAheadArguments, Outlook};
 pub use ftgen_core::abi::step as abi;
 
 use super::driver::{Buffer, Device, DevicePtr, Function, Launch, Plain, Stream};
@@ -23,6 +27,7 @@ pub struct StepKernels {
     combine: Function,
     /// The first bundles lack it.
     pack_routes: Option<Function>,
+    pub ahead: Option<AheadKernels>,
     fault: Arc<Buffer>,
 }
 
@@ -36,6 +41,8 @@ pub struct Parts {
     pub gpu_rows: DevicePtr,
     /// The [`abi::Balance`] that learns from the step, or 0.
     pub balance: DevicePtr,
+    /// The [`Outlook`] of a step that looks ahead, or 0.
+    pub outlook: DevicePtr,
 }
 
 #[allow(clippy::missing_safety_doc)]
@@ -45,6 +52,7 @@ impl StepKernels {
         let (module, plan) = device.load::<StepPlan>(bundle, Family::GpuStep, problem)?;
         Ok(Self {
             device: device.clone(),
+            ahead: AheadKernels::find(device, &module, &plan),
             plan,
             ensure: module.function("ensure")?,
             fetch: module.function("fetch")?,
@@ -78,15 +86,9 @@ impl StepKernels {
         }
     }
 
-    /// `items` is the longest of the block's loops: fewer threads make for cheaper barriers.
-    fn one_block(&self, items: u32) -> Launch {
-        Launch::new(1, items.next_power_of_two().clamp(64, self.plan.ensure_threads)).dependent(true)
-    }
-
     pub unsafe fn ensure(&self, stream: &Stream, arguments: &EnsureArguments, slots: usize) -> Result<()> {
-        let items = [arguments.routes, arguments.owned, slots as u32 / 4, published_quads(&arguments.publish)];
         // SAFETY: the caller's promise.
-        Ok(unsafe { stream.launch(&self.ensure, self.one_block(items.into_iter().fold(0, u32::max)), arguments) }?)
+        Ok(unsafe { stream.launch(&self.ensure, ensure_shape(&self.plan, arguments, slots), arguments) }?)
     }
 
     pub unsafe fn fetch(&self, stream: &Stream, arguments: &FetchArguments) -> Result<()> {
@@ -97,7 +99,7 @@ impl StepKernels {
 
     pub unsafe fn publish(&self, stream: &Stream, arguments: &PublishArguments) -> Result<()> {
         // SAFETY: the caller's promise.
-        Ok(unsafe { stream.launch(&self.publish, self.one_block(published_quads(arguments)), arguments) }?)
+        Ok(unsafe { stream.launch(&self.publish, one_block(&self.plan, published_quads(arguments)), arguments) }?)
     }
 
     pub unsafe fn pack_routes(&self, stream: &Stream, arguments: &PackArguments) -> Result<()> {
@@ -128,18 +130,38 @@ impl StepKernels {
             ..cpu
         };
         // SAFETY: the caller vouches for the addresses.
-        unsafe { self.launch_combine(stream, arguments) }
+        unsafe { self.launch_combine(stream, arguments, parts.outlook) }
     }
 
-    pub(super) unsafe fn launch_combine(&self, stream: &Stream, arguments: CombineArguments) -> Result<()> {
+    pub(super) unsafe fn launch_combine(
+        &self,
+        stream: &Stream,
+        arguments: CombineArguments,
+        outlook: DevicePtr,
+    ) -> Result<()> {
         let arguments = CombineArguments { fault: self.fault_word(), ..arguments };
         let blocks = abi::combine_blocks(arguments.tokens as usize * arguments.hidden as usize) as u32;
         // An early start is only possible right behind another kernel.
         let follows_kernel = arguments.channel == 0 || arguments.spin_ns != 0;
         let shape = Launch::new(blocks, abi::COMBINE_THREADS + 32).dependent(follows_kernel);
         // SAFETY: the caller's promise.
-        Ok(unsafe { stream.launch(&self.combine, shape, &arguments) }?)
+        unsafe {
+            match self.ahead.as_ref().filter(|_| outlook != 0) {
+                Some(ahead) => ahead.combine(stream, shape, &CombineAheadArguments { combine: arguments, outlook }),
+                None => Ok(stream.launch(&self.combine, shape, &arguments)?),
+            }
+        }
     }
+}
+
+/// `items` is the longest of the block's loops: fewer threads make for cheaper barriers.
+fn one_block(plan: &StepPlan, items: u32) -> Launch {
+    Launch::new(1, items.next_power_of_two().clamp(64, plan.ensure_threads)).dependent(true)
+}
+
+fn ensure_shape(plan: &StepPlan, arguments: &EnsureArguments, slots: usize) -> Launch {
+    let items = [arguments.routes, arguments.owned, slots as u32 / 4, published_quads(&arguments.publish)];
+    one_block(plan, items.into_iter().fold(0, u32::max))
 }
 
 fn published_quads(arguments: &PublishArguments) -> u32 {
@@ -147,9 +169,9 @@ fn published_quads(arguments: &PublishArguments) -> u32 {
 }
 
 macro_rules! plain {
-    ($($name:ident)*) => {$(
+    ($($name:ty),*) => {$(
         // SAFETY: its members are numbers, with the widest first or in pairs, so that there is no padding.
-        unsafe impl Plain for abi::$name {}
+        unsafe impl Plain for $name {}
     )*};
 }
-plain!(Entry Slot PoolState Stats Balance);
+plain!(abi::Entry, abi::Slot, abi::PoolState, abi::Stats, abi::Balance, Outlook);

@@ -91,9 +91,9 @@ class Loader(DefaultModelLoader):  # type: ignore[misc]
 
     def get_all_weights(self, model_config: Any, model: Any) -> Iterator[tuple[str, Any]]:
         for name, tensor in super().get_all_weights(model_config, model):
-            if self._handover and self._handover.wants(name):
+            if self._handover:
                 self._handover.push(name, tensor)
-            else:
+            if not (self._handover and self._handover.wants(name)):
                 yield name, tensor
 
     def load_weights(self, model: Any, model_config: Any) -> None:

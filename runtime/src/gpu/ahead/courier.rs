@@ -1,0 +1,181 @@
+//! The host's end of looking ahead: it copies a forecast's records to the spare slots, and has the CPU warm the others.
+//!
+//! A graph cannot leave work running for the engine's next kernels to overlap, so the copies go on a stream that only the
+//! host feeds. No step waits for them.
+
+use std::mem::offset_of;
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use ftgen_core::abi::ahead::{Forecast, LAST_PARTS, MOST_GUESSES, MOST_SPARES, RECEIPT_BITS, RECORD_PARTS};
+
+use crate::Result;
+use crate::cpu::pool::{Errand, spin_until};
+use crate::gpu::driver::{Buffer, Device, DevicePtr, Stream, Transfer};
+use crate::gpu::handshake::Sideline;
+use crate::gpu::host::Host;
+use crate::gpu::pinning::Pinned;
+
+/// A forecast's spare slots take this much, unless two records are more.
+const SPARE_BYTES: usize = 32 << 20;
+
+const PATIENCE: Duration = Duration::from_micros(30);
+
+/// Offsets in the pinned memory, which begins with the doorbell.
+const FORECASTS: usize = 128;
+const RECEIPTS: usize = FORECASTS + 2 * size_of::<Forecast>();
+const MOST_COPIES: usize = MOST_SPARES as usize + 1;
+
+pub struct Courier {
+    host: Arc<Host>,
+    pub mail: Buffer,
+    pub spare_slots: Buffer,
+    /// For each of two forecasts.
+    pub spares: usize,
+    pub receipts: Buffer,
+    link: Mutex<Link>,
+}
+
+struct Link {
+    stream: Stream,
+    /// The last forecast that has been seen to.
+    sequence: u32,
+    /// Keeps the records readable while they are copied.
+    _pinned: Vec<Arc<Pinned>>,
+}
+
+/// A forecast, as far as it names experts that exist.
+struct Order {
+    layer: usize,
+    for_link: Vec<usize>,
+    link_parts: usize,
+    for_cpu: Vec<usize>,
+}
+
+impl Courier {
+    pub fn new(device: &Device, host: &Arc<Host>, pinned: Vec<Arc<Pinned>>) -> Result<Self> {
+        let largest = pinned.iter().map(|layer| layer.records.layout.bytes).fold(1, usize::max);
+        let spares = (SPARE_BYTES / largest).clamp(2, MOST_SPARES as usize);
+        Ok(Self {
+            host: host.clone(),
+            mail: device.pinned(RECEIPTS + 4 * MOST_COPIES)?,
+            spare_slots: device.allocate(2 * spares * largest)?,
+            spares,
+            receipts: device.zeroed(2 * size_of::<u32>())?,
+            link: Mutex::new(Link { stream: device.stream()?, sequence: 0, _pinned: pinned }),
+        })
+    }
+
+    pub fn spare_bytes(&self) -> usize {
+        self.spare_slots.bytes() / (2 * self.spares)
+    }
+
+    pub fn forecasts(&self) -> DevicePtr {
+        self.mail.at(FORECASTS)
+    }
+
+    fn doorbell(&self) -> u32 {
+        self.mail.word(0).load(Acquire)
+    }
+
+    /// The GPU may be writing over it. What is then read is of no use, but no step believes its receipts any more.
+    fn order(&self, sequence: u32) -> Option<Order> {
+        let start = FORECASTS + sequence as usize % 2 * size_of::<Forecast>();
+        let member = |offset: usize| self.mail.word(start + offset).load(Acquire) as usize;
+        if member(offset_of!(Forecast, sequence)) != sequence as usize {
+            return None;
+        }
+        let (layer, link_parts) = (member(offset_of!(Forecast, layer)), member(offset_of!(Forecast, link_parts)));
+        let (owned, links) = (&self.host.layers.get(layer)?.owned, link_parts.div_ceil(RECORD_PARTS as usize));
+        let count = (links + member(offset_of!(Forecast, warmed))).min(MOST_GUESSES as usize);
+        let expert = |place| Some(owned.start + member(offset_of!(Forecast, experts) + 4 * place));
+        let experts = (0..count).map(|place| expert(place).filter(|expert| owned.contains(expert)));
+        let mut for_link = experts.collect::<Option<Vec<_>>>().filter(|_| links <= self.spares)?;
+        Some(Order { layer, link_parts, for_cpu: for_link.split_off(links), for_link })
+    }
+
+    /// Starts the copies of the latest forecast, each followed by its receipt.
+    fn send(&self) -> Result<()> {
+        let Ok(mut link) = self.link.try_lock() else { return Ok(()) };
+        let sequence = self.doorbell();
+        let is_new = std::mem::replace(&mut link.sequence, sequence) != sequence;
+        let Some(order) = self.order(sequence).filter(|order| is_new && order.link_parts > 0) else { return Ok(()) };
+        let (records, whole) = (&self.host.layers[order.layer], RECORD_PARTS as usize);
+        if records.layout.bytes > self.spare_bytes() {
+            return Ok(());
+        }
+        // Copies that are still under way have yet to read their receipts. The last of them is usually about to end.
+        if !spin_until(PATIENCE, || link.stream.is_idle().unwrap_or(false)) {
+            return Ok(());
+        }
+        let (part_bytes, last) = (records.layout.bytes / whole, order.link_parts.saturating_sub(LAST_PARTS as usize));
+        let is_end = |&parts: &usize| parts % whole == 0 || parts == last || parts == order.link_parts;
+        let (mut sent, turn) = (0, sequence as usize % 2);
+        for (copy, end) in (1..=order.link_parts).filter(is_end).enumerate() {
+            let (spare, offset) = (sent / whole, sent % whole * part_bytes);
+            let from = records.record(order.for_link[spare])[offset..].as_ptr();
+            let to = self.spare_slots.at((2 * spare + turn) * self.spare_bytes() + offset);
+            let receipt = self.mail.word(RECEIPTS + 4 * copy);
+            receipt.store(sequence << RECEIPT_BITS | end as u32, Relaxed);
+            // SAFETY: the parts lie within one record and one spare slot, and this waits for its stream before it frees
+            // either. No kernel reads the slot before the receipt, which stays as it is until the stream is idle.
+            unsafe {
+                link.stream.copy(Transfer::ToDevice { to, from }, (end - sent) * part_bytes)?;
+                link.stream
+                    .copy(Transfer::ToDevice { to: self.receipts.at(4 * turn), from: receipt.as_ptr().cast() }, 4)?;
+            }
+            sent = end;
+        }
+        Ok(())
+    }
+}
+
+impl Errand for Courier {
+    /// After a failed copy, no receipt follows, and the step fetches the record itself.
+    fn run(&self) {
+        if let Err(error) = self.send() {
+            tracing::debug!("an early fetch failed: {error}");
+        }
+    }
+}
+
+impl Drop for Courier {
+    fn drop(&mut self) {
+        // A card that fails here has stopped copying too.
+        let _ = self.link.get_mut().map(|link| link.stream.synchronize());
+    }
+}
+
+/// What the polling thread does when it sees a new forecast.
+pub struct Rounds {
+    courier: Arc<Courier>,
+    /// The thread also answers for the CPU. It must then not call the driver, where it could wait for an engine's
+    /// thread, which waits for the GPU, which waits for that answer.
+    serves_rows: bool,
+    seen: u32,
+}
+
+impl Rounds {
+    pub fn new(courier: &Arc<Courier>, serves_rows: bool) -> Box<Self> {
+        Box::new(Self { courier: courier.clone(), serves_rows, seen: 0 })
+    }
+}
+
+impl Sideline for Rounds {
+    fn is_due(&self) -> bool {
+        self.courier.doorbell() != self.seen
+    }
+
+    fn run(&mut self, is_called: &(dyn Fn() -> bool + Sync)) {
+        self.seen = self.courier.doorbell();
+        if !self.serves_rows {
+            return self.courier.run();
+        }
+        let (Some(order), host) = (self.courier.order(self.seen), &self.courier.host) else { return };
+        let errand = (order.link_parts > 0).then(|| Arc::downgrade(&self.courier) as _);
+        if let Some(cpu) = host.cpu().as_mut() {
+            cpu.prepare(errand, &host.layers[order.layer], &order.for_cpu, &|| is_called() || self.is_due());
+        }
+    }
+}
