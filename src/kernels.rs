@@ -60,7 +60,7 @@ pub fn compile_and_load(
     progress: &(dyn Fn(Progress) + Sync),
 ) -> Result<Experts> {
     let setup = Setup::choose(model, options, None)?;
-    let (keys, schedule) = (setup.keys(), tuned_schedules(options, setup.device.as_ref())?);
+    let (keys, schedule) = (setup.keys(), tuned_schedules(options, setup.device())?);
     let done = AtomicUsize::new(0);
     compiling(0, keys.len());
     let build = |key| {

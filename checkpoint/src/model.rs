@@ -127,7 +127,11 @@ impl Model {
 
     /// Reads a layer's router, if the model has it in a float type.
     pub fn router(&self, number: usize) -> Option<Router> {
-        self.routers.read(number, &self.layer(number).ok()?.spec)
+        let layer = self.layer(number).ok()?;
+        match &self.weights {
+            Weights::Packed(file) => file.router(layer).ok().flatten(),
+            _ => self.routers.read(number, &layer.spec),
+        }
     }
 
     pub fn description(&self) -> &Description {

@@ -1,13 +1,15 @@
 //! The packed file: every expert's record, ready to be mapped.
 //!
 //! ```text
-//! | "FTGENPAK" | version: u32 | header bytes: u32 | SHA-256 of the header | header (JSON) | layer | layer | ... |
+//! | "FTGENPAK" | version: u32 | header bytes: u32 | SHA-256 of the header | header (JSON) | routers | layer | layer | ... |
 //! ```
 //!
 //! A layer is its experts' records in order, from the next multiple of 64 KiB. Sizes follow from the header's specs, so
 //! any change to the record layout needs a new version. The header has a CRC-32 of each record. Readers pass over members
-//! that they do not know, so adding one needs no new version.
+//! that they do not know, so adding one needs no new version. A file with routers is of version 2, since they move the
+//! layers; one without is of version 1.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, Read, Write};
 use std::ops::Range;
@@ -28,10 +30,11 @@ use crate::file::{Data, LocalFile};
 use crate::model::{Weights, check_layers};
 use crate::options::Parameters;
 use crate::records::{MappedLayer, PackedFile};
+use crate::router::PackedRouter;
 use crate::{CheckpointError, Description, Layer, Model, ModelOptions, Result};
 
 pub(crate) const MAGIC: &[u8] = b"FTGENPAK";
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
 const PREAMBLE_BYTES: usize = 48;
 const MAX_HEADER_BYTES: usize = 16 << 20;
 /// The largest page size in common use.
@@ -47,13 +50,20 @@ struct Header {
     /// For each layer, eight hexadecimal digits an expert: the header's size is known before they are.
     #[serde(default)]
     checksums: Option<Vec<String>>,
+    /// In the order in which they follow it.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    routers: Vec<PackedRouter>,
+}
+
+fn version_for(routers: &[PackedRouter]) -> u32 {
+    if routers.is_empty() { 1 } else { VERSION }
 }
 
 impl Header {
     /// With what comes before it.
     fn to_bytes(&self) -> Vec<u8> {
         let text = serde_json::to_vec(self).expect("specs are plain data");
-        let lengths = [VERSION, text.len() as u32].map(u32::to_le_bytes);
+        let lengths = [version_for(&self.routers), text.len() as u32].map(u32::to_le_bytes);
         [MAGIC, lengths.as_flattened(), &Sha256::digest(&text), &text].concat()
     }
 
@@ -63,8 +73,9 @@ impl Header {
     }
 }
 
-fn layer_ranges(header_bytes: usize, layers: &[Layer]) -> Vec<Range<usize>> {
-    let mut end = PREAMBLE_BYTES + header_bytes;
+/// `front_bytes` are those before the first layer's padding.
+fn layer_ranges(front_bytes: usize, layers: &[Layer]) -> Vec<Range<usize>> {
+    let mut end = front_bytes;
     let place = |layer: &Layer| {
         let start = end.next_multiple_of(LAYER_ALIGNMENT);
         end = start + layer.spec.experts * RecordLayout::new(&layer.spec).bytes;
@@ -80,9 +91,9 @@ pub(crate) fn open(path: &Path, options: &ModelOptions) -> Result<Model> {
     let preamble = data.read(0, PREAMBLE_BYTES)?;
     let [version, header_bytes] = [2, 3].map(|word| u32::from_le_bytes(preamble.as_chunks().0[word]));
     require!(
-        version == VERSION,
+        (1..=VERSION).contains(&version),
         Unsupported,
-        "packed file version {version}; this ftgen reads {VERSION}: pack it again"
+        "packed file version {version}; this ftgen reads 1 to {VERSION}: pack it again"
     );
     let header_bytes = header_bytes as usize;
     require!(
@@ -93,7 +104,7 @@ pub(crate) fn open(path: &Path, options: &ModelOptions) -> Result<Model> {
     data.require_len((PREAMBLE_BYTES + header_bytes) as u64)?;
     let text = data.read(PREAMBLE_BYTES as u64, header_bytes)?;
     require!(Sha256::digest(&text)[..] == preamble[16..], Malformed, "the header is damaged; pack the model again");
-    let Header { architecture, synthetic, mut layers, description, checksums } =
+    let Header { architecture, synthetic, mut layers, description, checksums, routers } =
         serde_json::from_slice(&text).map_err(|cause| error!(Malformed, "the header is invalid: {cause}"))?;
     for Layer { spec, .. } in &mut layers {
         let limit =
@@ -103,7 +114,16 @@ pub(crate) fn open(path: &Path, options: &ModelOptions) -> Result<Model> {
         spec.weight_on_input |= options.weight_on_input;
     }
     check_layers(&architecture, &layers)?;
-    let ranges = layer_ranges(header_bytes, &layers);
+    let own_version = version_for(&routers);
+    require!(version == own_version, Malformed, "it claims version {version}, and its header is of {own_version}");
+    let (mut front_bytes, mut placed) = (PREAMBLE_BYTES + header_bytes, BTreeMap::new());
+    for router in routers {
+        let layer = layers.iter().find(|layer| layer.number == router.layer);
+        let bytes = router.bytes(&layer.ok_or_else(|| error!(Malformed, "a router is of no layer"))?.spec);
+        placed.insert(router.layer, (front_bytes as u64, router));
+        front_bytes += bytes;
+    }
+    let ranges = layer_ranges(front_bytes, &layers);
     let end = ranges.last().map_or(0, |last| last.end as u64);
     data.require_len(end)?;
     require!(data.len() == end, Malformed, "the file has {} bytes, but its header describes {end}", data.len());
@@ -111,7 +131,7 @@ pub(crate) fn open(path: &Path, options: &ModelOptions) -> Result<Model> {
     // change it while it is in use.
     let mapping = Arc::new(file.with_file(|file| unsafe { Mmap::map(file) })?);
     let mapped = ranges.into_iter().map(|range| MappedLayer { memory: mapping.clone(), range }).collect();
-    let weights = Weights::Packed(PackedFile { file, synthetic, layers: mapped, checksums });
+    let weights = Weights::Packed(PackedFile { file, synthetic, layers: mapped, checksums, routers: placed });
     Ok(Model::new(&architecture, layers, weights)?.described(description))
 }
 
@@ -120,7 +140,11 @@ impl Model {
     /// whole or not at all.
     pub fn write_packed(&self, path: &Path, advance: &(dyn Fn(u64) + Sync)) -> Result<u64> {
         let (output, io) = (Output::new(path, &self.own_files())?, CheckpointError::io(path));
+        let routers = self.layers().iter().filter_map(|layer| Some(self.router(layer.number)?.pack(layer.number)));
+        let (routers, router_bytes): (Vec<_>, Vec<_>) = routers.unzip();
+        let router_bytes = router_bytes.concat();
         let mut header = Header {
+            routers,
             architecture: self.architecture().into(),
             synthetic: self.is_synthetic(),
             layers: self.layers().into(),
@@ -134,7 +158,7 @@ impl Model {
             Unsupported,
             "a header of {header_bytes} bytes; the limit is {MAX_HEADER_BYTES}"
         );
-        let ranges = layer_ranges(header_bytes, self.layers());
+        let ranges = layer_ranges(PREAMBLE_BYTES + header_bytes + router_bytes.len(), self.layers());
 
         let write = |index: usize, expert: usize, record: &[u8]| {
             if let Some(file) = output.file() {
@@ -145,9 +169,10 @@ impl Model {
         };
         let layer = |index| self.map_records(index, |expert, record| write(index, expert, record));
         header.set_checksums(&workers::run(|| (0..ranges.len()).map(layer).collect::<Result<Vec<_>>>())?);
+        let front = [header.to_bytes(), router_bytes].concat();
         match output.file() {
-            Some(file) => file.write_all_at(&header.to_bytes(), 0).map_err(&io).and_then(|()| Ok(output.finish()?))?,
-            None => output.write_with(|stream| self.stream(&header.to_bytes(), &ranges, stream, advance))?,
+            Some(file) => file.write_all_at(&front, 0).map_err(&io).and_then(|()| Ok(output.finish()?))?,
+            None => output.write_with(|stream| self.stream(&front, &ranges, stream, advance))?,
         }
         Ok(ranges.last().map_or(0, |last| last.end as u64))
     }
@@ -179,16 +204,16 @@ impl Model {
     pub fn for_direct_reads(&self) -> Result<Option<Self>> {
         let Weights::Packed(packed) = &self.weights else { return Ok(None) };
         let (layers, checksums) = (packed.layers.clone(), packed.checksums.clone());
-        let weights = Weights::Packed(PackedFile { file: packed.file.direct()?, layers, checksums, ..*packed });
+        let (file, routers) = (packed.file.direct()?, BTreeMap::new());
+        let weights = Weights::Packed(PackedFile { file, layers, checksums, routers, ..*packed });
         Self::new(self.architecture(), self.layers().into(), weights).map(Some)
     }
 
     /// Reads a packed file's layer, and fails where it does not match its checksums. Returns whether it has any.
     pub fn check_checksums(&self, number: usize) -> Result<bool> {
-        if !matches!(&self.weights, Weights::Packed(PackedFile { checksums: Some(_), .. })) {
-            return Ok(false);
-        }
+        let Weights::Packed(file @ PackedFile { checksums: Some(_), .. }) = &self.weights else { return Ok(false) };
         let index = self.index_of(number)?;
+        file.router(&self.layers()[index]).map_err(|error| error.within(format_args!("layer {number}")))?;
         workers::run(|| self.map_records(index, |_, _| Ok(()))).map(|_| true)
     }
 

@@ -1,13 +1,15 @@
 //! Layers whose records are already packed: in a file, or in memory after a hand-over.
 
+use std::collections::BTreeMap;
 use std::ops::{Deref, Range};
 use std::sync::Arc;
 
 use ftgen_formats::RecordLayout;
 
-use crate::Result;
 use crate::error::require;
-use crate::file::LocalFile;
+use crate::file::{Data, LocalFile};
+use crate::router::PackedRouter;
+use crate::{Layer, Result, Router};
 
 /// A layer's records, one after another from a page boundary, in read-only memory that instances share.
 #[derive(Clone)]
@@ -36,12 +38,19 @@ pub(crate) struct PackedFile {
     pub layers: Vec<MappedLayer>,
     /// As in the header. Not every file has them.
     pub checksums: Option<Vec<String>>,
+    /// By layer number, with their offsets.
+    pub routers: BTreeMap<usize, (u64, PackedRouter)>,
 }
 
 impl PackedFile {
     pub fn layer(&self, index: usize, layout: &RecordLayout) -> Result<MappedLayer> {
         self.layers[index].chunks(layout.bytes).try_for_each(|record| check_record(layout, record))?;
         Ok(self.layers[index].clone())
+    }
+
+    pub fn router(&self, layer: &Layer) -> Result<Option<Router>> {
+        let Some((offset, router)) = self.routers.get(&layer.number) else { return Ok(None) };
+        router.unpack(&self.file.read(*offset, router.bytes(&layer.spec))?, &layer.spec).map(Some)
     }
 
     /// Reads past the mapping, whose pages would stay resident beside the copy.

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use ftgen_formats::{Float, LayerSpec};
 
+use crate::error::require;
 use crate::names::split_layer;
 use crate::tensor::{Kind, Tensor};
 use crate::{MemoryTensor, Result};
@@ -107,6 +108,40 @@ impl Router {
         let mut scores: Vec<_> = self.weights.chunks(x.len()).enumerate().map(score).collect();
         scores.sort_by(|a, b| b.0.total_cmp(&a.0));
         scores.into_iter().take(count).map(|(_, expert)| expert).collect()
+    }
+}
+
+/// What a packed file's header says of a router. Its weights, and the biases that it has, follow each other as stored here.
+#[derive(serde::Serialize, serde::Deserialize)]
+pub(crate) struct PackedRouter {
+    pub layer: usize,
+    has_bias: bool,
+    has_selection_bias: bool,
+    checksum: u32,
+}
+
+impl Router {
+    pub(crate) fn pack(&self, layer: usize) -> (PackedRouter, Vec<u8>) {
+        let biases = self.bias.iter().chain(&self.selection_bias).flat_map(|bias| bias.to_le_bytes());
+        let bytes: Vec<_> = self.weights.iter().flat_map(|weight| weight.to_le_bytes()).chain(biases).collect();
+        let (has_bias, has_selection_bias) = (!self.bias.is_empty(), !self.selection_bias.is_empty());
+        (PackedRouter { layer, has_bias, has_selection_bias, checksum: crc32fast::hash(&bytes) }, bytes)
+    }
+}
+
+impl PackedRouter {
+    pub fn bytes(&self, spec: &LayerSpec) -> usize {
+        spec.experts * (2 * spec.hidden + 4 * (usize::from(self.has_bias) + usize::from(self.has_selection_bias)))
+    }
+
+    pub fn unpack(&self, bytes: &[u8], spec: &LayerSpec) -> Result<Router> {
+        let damaged = "the router is damaged: it does not match its checksum; copy or pack the model again";
+        require!(crc32fast::hash(bytes) == self.checksum, Malformed, "{damaged}");
+        let (weights, biases) = bytes.split_at(2 * spec.experts * spec.hidden);
+        let weights = weights.as_chunks().0.iter().map(|&weight| u16::from_le_bytes(weight)).collect();
+        let mut bias: Vec<_> = biases.as_chunks().0.iter().map(|&bias| f32::from_le_bytes(bias)).collect();
+        let selection_bias = bias.split_off(if self.has_bias { spec.experts } else { 0 });
+        Ok(Router { weights, bias, selection_bias })
     }
 }
 

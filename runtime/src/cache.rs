@@ -173,7 +173,7 @@ impl CacheKernels {
         // SAFETY: the caller's promise; the step is within the capacity.
         unsafe {
             let stream = self.admit(layer, step, stream)?;
-            let parts = Parts { hidden: self.hidden[layer], sources: cpu_ids, gpu_rows: 0, balance: 0, outlook: 0 };
+            let parts = Parts { hidden: self.hidden[layer], sources: cpu_ids, ..Parts::default() };
             self.handshake(&stream)?.combine(&stream, step, &parts)
         }
     }

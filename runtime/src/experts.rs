@@ -4,19 +4,22 @@ use std::ffi::c_void;
 use std::sync::Arc;
 
 use ftgen_checkpoint::{MemoryTensor, Router};
-use ftgen_core::os::process::forks;
+use ftgen_core::abi::ahead::MOST_GUESSING_TOKENS;
 use ftgen_core::output::{self, Inputs};
 
 use crate::cpu::{CpuExecutor, Output};
 use crate::gpu::GpuExecutor;
 use crate::gpu::cache::sizing::CacheSize;
+use crate::gpu::cards::Cards;
+use crate::gpu::host::Host;
 use crate::host_cache::HostCache;
 use crate::load::{self, Progress};
 use crate::setup::Setup;
 use crate::store::Records;
 use crate::trace::Recorder;
 use crate::{
-    Bundle, DeviceArray, DeviceStep, Error, HostStep, Layer, Model, Options, Report, Result, Statistics, Step, Threads,
+    Bundle, CacheStats, DeviceArray, DeviceStep, Error, HostStep, Layer, Model, Options, Report, Result, Statistics,
+    Step, Threads,
 };
 
 /// A model's expert layers, loaded and ready to run. Instances share nothing, so a process may hold several.
@@ -26,6 +29,9 @@ pub struct Experts {
     records: Vec<Arc<Records>>,
     routers: Vec<Option<Arc<Router>>>,
     uses_routers: bool,
+    looks_ahead: bool,
+    /// For each layer, whether the engine guesses for it.
+    is_prefetched: Vec<bool>,
     /// The part of the report that never changes.
     report: Report,
     steps: u64,
@@ -36,29 +42,7 @@ pub struct Experts {
 
 enum Engine {
     Cpu(Box<CpuExecutor>, Option<Box<HostCache>>),
-    Gpu(OnGpu),
-}
-
-/// Neither the driver nor the executor's threads survive a fork, so a child must not even free them.
-struct OnGpu {
-    executor: Option<Box<GpuExecutor>>,
-    forks: u32,
-}
-
-impl OnGpu {
-    fn get(&mut self) -> Result<&mut GpuExecutor> {
-        let forked = "the experts were loaded on a GPU before a fork, which its driver does not survive; start the \
-                      process with `spawn`, and load them there";
-        self.executor.as_deref_mut().filter(|_| self.forks == forks()).ok_or_else(|| Error::Unavailable(forked.into()))
-    }
-}
-
-impl Drop for OnGpu {
-    fn drop(&mut self) {
-        if self.forks != forks() {
-            std::mem::forget(self.executor.take());
-        }
-    }
+    Gpu(Cards),
 }
 
 impl Experts {
@@ -112,34 +96,30 @@ impl Experts {
             fallbacks: setup.fallbacks.clone(),
             ..Report::default()
         };
-        let cpu_options = if setup.device.is_some() { GpuExecutor::cpu_options(options)? } else { options.clone() };
+        let cpu_options = if setup.device().is_some() { GpuExecutor::cpu_options(options)? } else { options.clone() };
         let cpu = setup.uses_cpu().then(|| CpuExecutor::new(bundle, &cpu_options)).transpose()?;
         if let Some(cpu) = &cpu {
             (report.isa, report.threads) = (Some(cpu.tier().name().to_owned()), cpu.threads());
             report.cores = std::collections::BTreeSet::from_iter(cpu.seating().cpus.concat()).into_iter().collect();
             report.fallbacks.extend(cpu.notes().iter().cloned().chain(crate::memory::huge_page_note()));
         }
-        let engine = match (setup.device, cpu) {
-            (None, Some(cpu)) => {
-                let cache = |budget| HostCache::new(&records, budget, &cpu.seating().nodes, options.deadline());
-                let cache = options.host_bytes.map(cache).transpose()?.flatten();
-                if let Some(cache) = &cache {
-                    let note = cache.note(std::mem::replace(&mut report.host_bytes, cache.bytes()));
-                    if setup.asked.host_bytes.is_none() {
-                        tracing::warn!("{note}");
-                    }
-                    report.fallbacks.push(note);
-                }
-                Engine::Cpu(Box::new(cpu), cache.map(Box::new))
+        let nodes = cpu.as_ref().map_or(&[][..], |cpu| &cpu.seating().nodes);
+        let cache = |budget| HostCache::new(&records, budget, nodes, options.deadline());
+        let disk = options.host_bytes.map(cache).transpose()?.flatten();
+        if let Some(cache) = &disk {
+            let note = cache.note(std::mem::replace(&mut report.host_bytes, cache.bytes()));
+            if setup.asked.host_bytes.is_none() {
+                tracing::warn!("{note}");
             }
-            (Some(device), cpu) => {
-                let mut gpu = GpuExecutor::new(&device, bundle, records.clone(), cpu, options)?;
-                setup.decided.fetch_fraction.map_or(Ok(()), |fraction| gpu.start_split(fraction))?;
-                Engine::Gpu(OnGpu { executor: Some(Box::new(gpu)), forks: forks() })
-            }
+            report.fallbacks.push(note);
+        }
+        let engine = match (setup.device(), cpu) {
+            (None, Some(cpu)) => Engine::Cpu(Box::new(cpu), disk.map(Box::new)),
+            (Some(_), cpu) => Engine::Gpu(Cards::new(&setup, bundle, &Host::with_disk(records.clone(), cpu, disk))?),
             _ => return Err(Error::Input(format!("the backend {} needs a GPU", report.backend))),
         };
         let trace = options.trace.as_deref().map(|path| Recorder::new(path, &layers)).transpose()?;
+        let is_prefetched = vec![false; layers.len()];
         let routers = records.iter().map(|records| records.router.clone()).collect();
         Ok(Self {
             engine,
@@ -147,6 +127,8 @@ impl Experts {
             records,
             routers,
             uses_routers: options.guesses(),
+            looks_ahead: options.look_ahead,
+            is_prefetched,
             report,
             steps: 0,
             tokens: 0,
@@ -187,9 +169,10 @@ impl Experts {
                 let cache = cache.as_deref_mut().map(|cache| (cache, index));
                 cpu.run_from(cache, threads, &self.records[index], step, Output::Tokens(y))?
             }
-            Engine::Gpu(gpu) => gpu.get()?.run_host(index, step, y)?,
+            Engine::Gpu(cards) => cards.for_step(index).and_then(|(gpu, index)| gpu.run_host(index, step, y))?,
         }
         let tokens = y.len() / self.layers[index].hidden;
+        self.read_ahead(index, step.x);
         self.record(index, step.x, step.ids, step.ids.len() / tokens.max(1));
         self.count(tokens);
         Ok(())
@@ -224,18 +207,18 @@ impl Experts {
     ///
     /// # Safety
     ///
-    /// `stream` is a live stream of this instance's context, or null. The arrays have the step's shapes and stay valid
+    /// `stream` is a live stream of the context of the layer's GPU, or null. The arrays have the step's shapes and stay valid
     /// until the stream has passed the wait, in every replay. The instance does not see a graph's replays, so the caller
     /// keeps them from overlapping its other steps, and replays none after it is dropped or its cache resized.
     pub unsafe fn start(&mut self, layer: usize, step: &Step, stream: *mut c_void) -> Result<()> {
         let (index, is_traced) = (self.index_of(layer)?, self.trace.is_some());
         let Layer { hidden, experts, .. } = self.layers[index];
-        let gpu = self.gpu()?;
+        let (gpu, own_index) = self.cards()?.for_step(index)?;
         // SAFETY: the caller vouches for the stream, the arrays and the replays.
         let inputs = unsafe {
             let stream = gpu.device().adopt_stream(stream as usize);
             let inputs = is_traced.then(|| step.inputs_from_gpu(hidden, experts, &stream)).transpose()?;
-            gpu.submit_strided(index, step, &stream)?;
+            gpu.submit_strided(own_index, step, &stream)?;
             inputs
         };
         inputs.into_iter().for_each(|(x, ids)| self.record(index, &x, &ids, step.top_k));
@@ -243,15 +226,29 @@ impl Experts {
         Ok(())
     }
 
-    /// Adds a step to the trace, with what the next layer's router makes of its input.
+    /// What the next layer's router makes of each of a layer's tokens, and how many experts that is for each.
+    fn guess(&self, index: usize, x: &[f32]) -> Option<(Vec<i32>, usize)> {
+        let next = self.layers.get(index + 1).filter(|next| next.hidden == self.layers[index].hidden)?;
+        let router = self.routers[index + 1].as_ref()?;
+        Some((x.chunks(next.hidden).flat_map(|x| router.choose(x, next.top_k)).collect(), next.top_k))
+    }
+
+    /// On the `cpu` backend, starts the next layer's reads from disk.
+    fn read_ahead(&mut self, index: usize, x: &[f32]) {
+        let is_wanted = self.looks_ahead && self.is_prefetched.get(index + 1) == Some(&false);
+        if !is_wanted || !matches!(self.engine, Engine::Cpu(_, Some(_))) {
+            return;
+        }
+        let first_tokens = &x[..x.len().min(MOST_GUESSING_TOKENS as usize * self.layers[index].hidden)];
+        if let (Some((guesses, _)), Engine::Cpu(_, Some(disk))) = (self.guess(index, first_tokens), &mut self.engine) {
+            disk.expect(index + 1, guesses.into_iter().map(|id| id as usize));
+        }
+    }
+
     fn record(&mut self, index: usize, x: &[f32], ids: &[i32], top_k: usize) {
-        let Some(trace) = &mut self.trace else { return };
-        let next = self.layers.get(index + 1).filter(|next| next.hidden == self.layers[index].hidden);
-        let guess = |(next, router): (&Layer, &Arc<Router>)| {
-            (x.chunks(next.hidden).flat_map(|x| router.choose(x, next.top_k)).collect::<Vec<_>>(), next.top_k)
-        };
-        let guesses = next.and_then(|next| Some((next, self.routers[index + 1].as_ref()?))).map(guess);
-        trace.add(index, (ids, top_k), guesses.as_ref().map(|(ids, each)| (&ids[..], *each)));
+        let guesses = self.trace.as_ref().and_then(|_| self.guess(index, x));
+        let guesses = guesses.as_ref().map(|(ids, each)| (&ids[..], *each));
+        self.trace.iter_mut().for_each(|trace| trace.add(index, (ids, top_k), guesses));
     }
 
     /// Whether [`Experts::set_router`] would change anything.
@@ -284,8 +281,8 @@ impl Experts {
         let absent =
             || Error::Input(format!("no tensor is a router's weights: floats of the shape [{experts}, {hidden}]"));
         let router = Router::from_tensors(tensors, &self.records[index].spec)?.ok_or_else(absent)?;
-        if let Engine::Gpu(gpu) = &mut self.engine {
-            gpu.get()?.set_router(index, &router)?;
+        if let Engine::Gpu(cards) = &mut self.engine {
+            cards.of(index).and_then(|(gpu, index)| gpu.set_router(index, &router))?;
         }
         self.routers[index] = Some(Arc::new(router));
         Ok(())
@@ -295,10 +292,13 @@ impl Experts {
     /// count, and any id is harmless. From then on the layer's router makes no guesses of its own.
     pub fn prefetch(&mut self, layer: usize, ids: &[i32]) -> Result<()> {
         let index = self.index_of(layer)?;
+        self.is_prefetched[index] = true;
         match &mut self.engine {
-            Engine::Gpu(gpu) => gpu.get()?.prefetch_host(index, ids),
-            Engine::Cpu(..) => Ok(()),
+            Engine::Gpu(cards) => return cards.of(index).and_then(|(gpu, index)| gpu.prefetch_host(index, ids)),
+            Engine::Cpu(_, Some(disk)) if self.looks_ahead => disk.expect(index, ids.iter().map(|&id| id as usize)),
+            Engine::Cpu(..) => {}
         }
+        Ok(())
     }
 
     /// [`Experts::prefetch`] for `count` ids in GPU memory, on the caller's stream. It can be captured in a graph, and
@@ -315,25 +315,26 @@ impl Experts {
         stream: *mut c_void,
     ) -> Result<()> {
         let index = self.index_of(layer)?;
-        let gpu = self.gpu()?;
+        let (gpu, index) = self.cards()?.of(index)?;
         // SAFETY: the caller's promise.
         unsafe { gpu.prefetch(index, ids, count, &gpu.device().adopt_stream(stream as usize)) }
     }
 
     /// Reports a fault of the GPU steps that have finished: an id out of range, or a worker that missed its deadline.
     pub fn check(&mut self) -> Result<()> {
-        if let Engine::Gpu(gpu) = &mut self.engine { gpu.get()?.check() } else { Ok(()) }
+        let Engine::Gpu(cards) = &mut self.engine else { return Ok(()) };
+        cards.all()?.iter().try_for_each(GpuExecutor::check)
     }
 
-    /// Changes how many experts the GPU cache holds, between steps. The weights are not read again.
+    /// Changes how many experts each GPU's cache holds, between steps. The weights are not read again.
     pub fn resize_cache(&mut self, slots: usize) -> Result<()> {
-        self.gpu()?.resize(CacheSize::Slots(slots))
+        self.cards()?.all()?.iter_mut().try_for_each(|gpu| gpu.resize(CacheSize::Slots(slots)))
     }
 
     /// Writes how often the GPU cache has seen each expert routed to, for [`Options::usage`].
     pub fn save_usage(&mut self, path: impl AsRef<std::path::Path>) -> Result<()> {
         let output = output::Output::new(path.as_ref(), &self.model_files)?;
-        self.gpu()?.save_usage(output)
+        self.cards()?.save_usage(output)
     }
 
     /// With a GPU, it reads the cache's counters: do not call it while a stream is being captured.
@@ -341,22 +342,37 @@ impl Experts {
         let mut report = Report { steps: self.steps, ..self.report.clone() };
         match &mut self.engine {
             Engine::Cpu(_, cache) => report.disk = cache.as_deref().map(HostCache::report),
-            Engine::Gpu(gpu) => report.fallbacks.append(&mut report.gpu.insert(gpu.get()?.report()?).fallbacks),
+            Engine::Gpu(cards) => {
+                report.other_gpus = cards.reports()?;
+                report.other_gpus.iter_mut().for_each(|gpu| report.fallbacks.append(&mut gpu.fallbacks));
+                report.gpu = Some(report.other_gpus.remove(0));
+                report.disk = cards.host()?.disk().map(|disk| disk.report());
+            }
         }
         Ok(report)
     }
 
     /// The counters of the report. Like it, it must not be called while a stream is being captured.
     pub fn statistics(&mut self) -> Result<Statistics> {
-        let cache = self.report()?.gpu.map(|gpu| gpu.total).unwrap_or_default();
-        let (hits, misses, fetched) = (cache.active - cache.missing, cache.missing, cache.fetched);
+        let report = self.report()?;
+        let sum = |count: fn(CacheStats) -> u64| {
+            report.gpu.iter().chain(&report.other_gpus).map(|gpu| count(gpu.total)).sum()
+        };
+        let (hits, misses, fetched) =
+            (sum(|own| own.active - own.missing), sum(|own| own.missing), sum(|own| own.fetched));
         Ok(Statistics { steps: self.steps, tokens: self.tokens, hits, misses, fetched })
     }
 
+    /// The GPU that had the last step, or else the first.
     #[doc(hidden)]
     pub fn gpu(&mut self) -> Result<&mut GpuExecutor> {
+        self.cards()?.latest()
+    }
+
+    #[doc(hidden)]
+    pub fn cards(&mut self) -> Result<&mut Cards> {
         match &mut self.engine {
-            Engine::Gpu(gpu) => gpu.get(),
+            Engine::Gpu(cards) => Ok(cards),
             Engine::Cpu(..) => Err(no_gpu()),
         }
     }

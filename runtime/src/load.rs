@@ -91,9 +91,7 @@ pub fn check_fit(needed: u64, available: Option<u64>) -> Result<()> {
 
 pub fn advice_to_pack(bytes: u64) -> String {
     let size = Size(bytes);
-    format!(
-        "`ftgen pack MODEL -o FILE` writes them to a file of {size}, from which the CPU backend reads them on demand"
-    )
+    format!("`ftgen pack MODEL -o FILE` writes them to a file of {size}, from which they are read on demand")
 }
 
 struct MappedPart {

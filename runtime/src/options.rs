@@ -6,6 +6,8 @@ use std::path::PathBuf;
 use ftgen_core::{Precision, named_enum};
 use serde::{Deserialize, Serialize};
 
+use crate::gpu::driver::Device;
+
 named_enum! {
     /// Where experts are kept and computed.
     Backend, "backend" {
@@ -76,7 +78,7 @@ pub struct Options {
     pub layers: Option<Vec<usize>>,
     /// The experts that this instance owns; all by default. Routes to the others add nothing.
     pub experts: Option<Range<usize>>,
-    /// The most RAM for a packed file's experts, on the `cpu` backend. The others are read when they are routed to. By
+    /// The most RAM for a packed file's experts. The others are read when they are routed to. By
     /// default it is all of them, or three quarters of the available memory if they do not fit.
     pub host_bytes: Option<usize>,
     /// A file that gets every step's routes, for `ftgen bench cache`. GPU steps then block the host, and cannot be captured.
@@ -97,6 +99,12 @@ pub struct Options {
 
     /// The GPU's ordinal.
     pub device: usize,
+    /// For several GPUs, in the place of `device`: the ordinal for each loaded layer, in the layers' order. Each GPU has a
+    /// cache of the size that the options give.
+    pub devices: Option<Vec<usize>>,
+    /// Whether the `gpu` backend reads the experts where they are in host memory. By default it does on a GPU whose
+    /// memory is the system's, and `auto` then chooses that backend.
+    pub in_place: Option<bool>,
     /// Use the calling thread's current CUDA context or HIP device, rather than the primary context of `device`.
     pub current_context: bool,
     /// Experts that the GPU cache holds.
@@ -133,6 +141,11 @@ impl Options {
         std::time::Duration::from_millis(self.deadline_ms)
     }
 
+    #[doc(hidden)]
+    pub fn reads_in_place(&self, device: &Device) -> bool {
+        self.in_place.unwrap_or(device.info().integrated)
+    }
+
     /// Whether anything would use the routers.
     pub(crate) fn guesses(&self) -> bool {
         let has_cache = matches!(self.backend, Backend::Offload | Backend::Hybrid) || self.host_bytes.is_some();
@@ -164,6 +177,8 @@ impl Default for Options {
             isa: None,
             dedup: true,
             device: 0,
+            devices: None,
+            in_place: None,
             current_context: false,
             slots: None,
             cache_bytes: None,

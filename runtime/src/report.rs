@@ -24,6 +24,8 @@ pub struct Report {
     pub steps: u64,
     /// The GPU's cache and split, on a GPU backend.
     pub gpu: Option<GpuReport>,
+    /// With several GPUs, the same for each after the first, in the order of their first layers.
+    pub other_gpus: Vec<GpuReport>,
     /// The cache in RAM, where it does not hold every expert.
     pub disk: Option<DiskReport>,
     /// Each fallback, with its reason.

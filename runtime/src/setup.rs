@@ -1,5 +1,7 @@
 //! Settles where a model will run, before any kernel is built or any weight is read.
 
+use std::collections::BTreeSet;
+
 use ftgen_core::Size;
 
 use crate::bundle::{Family, Key, Problem};
@@ -17,8 +19,10 @@ pub struct Setup {
     /// The caller's options, unchanged.
     pub asked: Options,
     pub decided: Decisions,
-    /// Absent for the CPU backend.
-    pub device: Option<Device>,
+    /// In the order of their first layers. The CPU backend has none.
+    pub devices: Vec<Device>,
+    /// For each chosen layer, its place among those. Layers past the end are on the first.
+    pub cards: Vec<usize>,
     /// The distinct ones among the chosen layers.
     pub problems: Vec<Problem>,
     /// What was not as asked or as good as it could be, and why.
@@ -40,25 +44,55 @@ pub struct Decisions {
     pub host_bytes: Option<usize>,
 }
 
+/// The experts of one card's layers.
+#[derive(Clone, Copy, Default)]
+struct Share {
+    experts: usize,
+    bytes: u64,
+}
+
+/// The distinct ordinals of so many layers' GPUs, and each layer's place among them.
+fn place_layers(layers: usize, options: &Options) -> Result<(Vec<usize>, Vec<usize>)> {
+    let wanted = options.devices.clone().unwrap_or_else(|| vec![options.device; layers]);
+    if wanted.len() != layers {
+        return Err(Error::Input(format!("the option `devices` names {} GPUs for {layers} layers", wanted.len())));
+    } else if options.devices.is_some() && options.current_context {
+        return Err(Error::Input("the options `devices` and `current_context` exclude each other".into()));
+    }
+    let mut ordinals = Vec::new();
+    let place = |ordinal| {
+        ordinals.iter().position(|&known| known == ordinal).unwrap_or_else(|| {
+            ordinals.push(ordinal);
+            ordinals.len() - 1
+        })
+    };
+    let cards = wanted.into_iter().map(place).collect();
+    Ok((ordinals, cards))
+}
+
 impl Setup {
     /// `bundle` is absent if the kernels are yet to be built.
     pub fn choose(model: &Model, options: &Options, bundle: Option<&Bundle>) -> Result<Self> {
-        let open = || if options.current_context { Device::current() } else { Device::open(options.device) };
+        let open = |ordinal| if options.current_context { Device::current() } else { Device::open(ordinal) };
         Self::choose_on(open, model, options, bundle)
     }
 
+    /// `open` is given each of the options' ordinals once.
     pub fn choose_on(
-        open: impl FnOnce() -> Result<Device>,
+        open: impl Fn(usize) -> Result<Device>,
         model: &Model,
         options: &Options,
         bundle: Option<&Bundle>,
     ) -> Result<Self> {
+        let layers = model.chosen_layers(options)?;
+        let (ordinals, cards) = place_layers(layers.len(), options)?;
         let decided = Decisions { backend: options.backend, ..Decisions::default() };
-        let mut setup = Self { asked: options.clone(), decided, device: None, problems: vec![], fallbacks: vec![] };
-        let (mut experts, mut bytes) = (0, 0);
-        for layer in model.chosen_layers(options)? {
-            experts += owned(&layer.spec, options)?.len();
-            bytes += owned_bytes(&layer.spec, options)?;
+        let mut setup =
+            Self { asked: options.clone(), decided, devices: vec![], cards, problems: vec![], fallbacks: vec![] };
+        let mut shares = vec![Share::default(); ordinals.len()];
+        for (layer, &card) in layers.into_iter().zip(&setup.cards) {
+            shares[card].experts += owned(&layer.spec, options)?.len();
+            shares[card].bytes += owned_bytes(&layer.spec, options)?;
             let problem = Problem { layer: layer.spec.clone(), precision: options.precision };
             if !setup.problems.contains(&problem) {
                 setup.problems.push(problem);
@@ -67,8 +101,9 @@ impl Setup {
         let profile = Profile::for_options(options);
         let tier = setup.choose_tier(&profile, bundle);
         if options.backend != Backend::Cpu {
-            match open().and_then(|device| Self::check_kernels(&device, &setup.problems, bundle).map(|()| device)) {
-                Ok(device) => setup.device = Some(device),
+            let usable = |device| Self::check_kernels(&device, &setup.problems, bundle).map(|()| device);
+            match ordinals.into_iter().map(|ordinal| open(ordinal).and_then(usable)).collect() {
+                Ok(devices) => setup.devices = devices,
                 Err(error) if options.backend == Backend::Auto => {
                     setup.fallbacks.push(format!("no GPU is used: {error}"))
                 }
@@ -76,10 +111,10 @@ impl Setup {
             }
         }
         if options.backend == Backend::Auto {
-            setup.decided.backend = setup.best_backend(&profile, experts, bytes, tier.is_ok())?;
+            setup.decided.backend = setup.best_backend(&profile, &shares, tier.is_ok())?;
         }
-        setup.choose_host_bytes(model, bytes)?;
-        if let Some(device) = &setup.device {
+        setup.choose_host_bytes(model, shares.iter().map(|share| share.bytes).sum())?;
+        if let Some(device) = setup.devices.first() {
             let (problem, card) = (&setup.problems[0], &device.info().name);
             if setup.decided.backend == Backend::Hybrid {
                 let hardware = Hardware::new(&setup.options(), Some(card))?;
@@ -112,6 +147,21 @@ impl Setup {
         }
     }
 
+    /// The first GPU.
+    pub fn device(&self) -> Option<&Device> {
+        self.devices.first()
+    }
+
+    /// The place among `devices` of the layer at an index.
+    pub fn card_of(&self, layer: usize) -> usize {
+        self.cards.get(layer).copied().unwrap_or(0)
+    }
+
+    /// Forgets the chosen layers at the other indices, which could not be loaded.
+    pub fn keep_layers(&mut self, is_kept: impl Fn(usize) -> bool) {
+        self.cards = (0..self.cards.len()).filter(|&layer| is_kept(layer)).map(|layer| self.cards[layer]).collect();
+    }
+
     pub fn uses_cpu(&self) -> bool {
         matches!(self.decided.backend, Backend::Cpu | Backend::Hybrid)
     }
@@ -119,7 +169,8 @@ impl Setup {
     /// The kernels that this setup runs.
     pub fn keys(&self) -> Vec<Key> {
         let cpu = self.decided.tier.iter().filter(|_| self.uses_cpu()).map(|tier| (Family::Cpu, tier.name()));
-        let gpu = self.device.iter().flat_map(|device| Family::GPU.map(|family| (family, &*device.info().target.name)));
+        let targets = BTreeSet::from_iter(self.devices.iter().map(|device| &*device.info().target.name));
+        let gpu = targets.into_iter().flat_map(|target| Family::GPU.map(|family| (family, target)));
         let keys = |(family, target): (Family, &str)| {
             let key = |problem: &Problem| Key { family, problem: problem.clone(), target: target.to_owned() };
             self.problems.iter().map(key).collect::<Vec<_>>()
@@ -132,22 +183,22 @@ impl Setup {
     fn choose_host_bytes(&mut self, model: &Model, bytes: u64) -> Result<()> {
         let Some(budget) = host_cache::budget(bytes, &self.asked, memory::available()) else { return Ok(()) };
         match (model.checkpoint.is_packed(), self.decided.backend) {
-            (true, Backend::Cpu) => {}
-            // Loading knows what a hand-over frees, and refuses what does not fit.
-            _ if self.asked.host_bytes.is_none() => return Ok(()),
-            (false, _) => {
-                let (size, advice) = (Size(bytes), advice_to_pack(bytes));
-                return Err(Error::Memory(format!("the experts take {size}, past the option `host_bytes`. {advice}")));
+            (true, Backend::Gpu) if self.devices.iter().any(|device| self.asked.reads_in_place(device)) => {
+                let needs = "a GPU that reads the experts in place needs all of them in RAM";
+                if self.asked.backend != Backend::Auto {
+                    return Err(Error::Memory(format!("{needs}; use the backend cpu")));
+                }
+                self.fallbacks.push(format!("no GPU is used: {needs}"));
+                (self.decided.backend, self.devices) = (Backend::Cpu, Vec::new());
             }
             // The mapping is read once.
             (true, Backend::Gpu) => return Ok(()),
-            (true, _) if self.asked.backend == Backend::Auto => {
-                self.fallbacks.push("no GPU is used: its cache needs every expert in RAM".into());
-                (self.decided.backend, self.device) = (Backend::Cpu, None);
-            }
-            (true, backend) => {
-                let needs = format!("the backend {backend} needs every expert in RAM");
-                return Err(Error::Input(format!("{needs}; use cpu, or leave out the option `host_bytes`")));
+            (true, _) => {}
+            // Loading knows what a hand-over frees, and refuses what does not fit.
+            _ if self.asked.host_bytes.is_none() => return Ok(()),
+            _ => {
+                let (size, advice) = (Size(bytes), advice_to_pack(bytes));
+                return Err(Error::Memory(format!("the experts take {size}, past the option `host_bytes`. {advice}")));
             }
         }
         self.decided.host_bytes = Some(budget);
@@ -188,13 +239,22 @@ impl Setup {
         if needs_compiler { compiler::find_for_driver(target.vendor).map(drop) } else { Ok(()) }
     }
 
-    fn best_backend(&mut self, profile: &Profile, experts: usize, bytes: u64, has_cpu: bool) -> Result<Backend> {
-        let Some(device) = &self.device else { return Ok(Backend::Cpu) };
+    /// The part of its share of the experts that a card has room for.
+    fn cached(&self, device: &Device, share: Share) -> Result<f64> {
         let overhead = if self.asked.reserve_bytes.is_some() { most_overhead_bytes(device, &self.asked) } else { 0 };
-        let cached = match CacheSize::of(&self.asked, device.free_bytes()?.saturating_sub(overhead)) {
-            CacheSize::Slots(slots) => slots as f64 / experts as f64,
-            CacheSize::Bytes(room) => room as f64 / bytes as f64,
-        };
+        Ok(match CacheSize::of(&self.asked, device.free_bytes()?.saturating_sub(overhead)) {
+            _ if self.asked.reads_in_place(device) => 1.0,
+            CacheSize::Slots(slots) => slots as f64 / share.experts as f64,
+            CacheSize::Bytes(room) => room as f64 / share.bytes as f64,
+        })
+    }
+
+    fn best_backend(&mut self, profile: &Profile, shares: &[Share], has_cpu: bool) -> Result<Backend> {
+        let Some(device) = self.devices.first() else { return Ok(Backend::Cpu) };
+        let mut cached = f64::INFINITY;
+        for (device, &share) in self.devices.iter().zip(shares) {
+            cached = cached.min(self.cached(device, share)?);
+        }
         if cached >= 1.0 {
             return Ok(Backend::Gpu);
         }

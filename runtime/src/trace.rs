@@ -31,6 +31,8 @@ pub struct Recorder {
     guesses: Vec<Vec<i16>>,
     /// Where the file's guesses begin, behind its header, if it has any.
     first_guess: Option<usize>,
+    /// All that the file has, for when they must move.
+    earlier_guesses: Vec<i16>,
 }
 
 /// Refuses a place that cannot take a trace, or has a file of another kind.
@@ -53,8 +55,17 @@ impl Recorder {
         let (output, top_k) = (output(path)?, layers.iter().map(|layer| layer.top_k).fold(1, usize::max));
         let file = output.file().map(File::try_clone).transpose().map_err(Error::io(path))?;
         let (pass, guesses) = (vec![Vec::new(); layers.len()], vec![Vec::new(); layers.len()]);
-        let mut recorder =
-            Self { file, path: path.into(), forks: forks(), top_k, tokens: 0, pass, guesses, first_guess: None };
+        let mut recorder = Self {
+            file,
+            path: path.into(),
+            forks: forks(),
+            top_k,
+            tokens: 0,
+            pass,
+            guesses,
+            first_guess: None,
+            earlier_guesses: Vec::new(),
+        };
         recorder.append(&[], &[]).map_err(Error::io(path))?;
         output.finish().map(|()| recorder)
     }
@@ -113,9 +124,8 @@ impl Recorder {
         let (before, bytes) = (self.tokens * token_bytes, self.tokens * token_bytes + size_of_val(rows));
         // The room doubles, so that a guess is moved only once or twice on average.
         if self.first_guess.map_or(guesses.iter().any(|&guess| guess != SKIPPED), |first| first < bytes) {
-            let mut earlier = vec![0xff; before];
-            self.first_guess.map_or(Ok(()), |first| file.read_exact_at(&mut earlier, at(first)))?;
-            file.write_all_at(&earlier, at(2 * bytes))?;
+            self.earlier_guesses.resize(before / size_of::<i16>(), SKIPPED);
+            file.write_all_at(bytemuck::cast_slice(&self.earlier_guesses), at(2 * bytes))?;
             self.first_guess = Some(2 * bytes);
         }
         let shape = [bytes / token_bytes.max(1), self.pass.len(), self.top_k];
@@ -127,6 +137,7 @@ impl Recorder {
         file.write_all_at(bytemuck::cast_slice(rows), at(before))?;
         if let Some(first) = self.first_guess {
             file.write_all_at(bytemuck::cast_slice(guesses), at(first + before))?;
+            self.earlier_guesses.extend(guesses);
             tensors.push(tensor("room", &[(first - bytes) / size_of::<i16>()], bytes, first));
             tensors.push(tensor("guess", &shape, first, first + bytes));
         }

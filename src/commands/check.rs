@@ -45,7 +45,8 @@ impl Variant {
         Setup {
             asked: options,
             decided: Decisions { backend: self.backend, tier: self.isa, ..Decisions::default() },
-            device: device.filter(|_| self.backend != Backend::Cpu).cloned(),
+            devices: Vec::from_iter(device.filter(|_| self.backend != Backend::Cpu).cloned()),
+            cards: Vec::new(),
             problems: vec![Problem { layer: layer.clone(), precision: self.precision }],
             fallbacks: vec![],
         }

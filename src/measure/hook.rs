@@ -1,12 +1,11 @@
 //! Disturbs the CPU side of a hybrid executor.
 
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use ftgen_runtime::cpu::Output;
-use ftgen_runtime::cpu::pool::Errand;
+use ftgen_runtime::cpu::{CpuExecutor, Output};
 use ftgen_runtime::gpu::GpuExecutor;
-use ftgen_runtime::gpu::host::CpuSide;
+use ftgen_runtime::gpu::host::{CpuSide, OnDisk};
 use ftgen_runtime::store::Records;
 
 use crate::{HostStep, Result};
@@ -36,24 +35,14 @@ struct Hooked {
 }
 
 impl CpuSide for Hooked {
-    fn run(&mut self, records: &Records, step: &HostStep, output: Output) -> Result<()> {
+    fn run(&mut self, disk: OnDisk, records: &Records, step: &HostStep, output: Output) -> Result<()> {
         let start = Instant::now();
-        self.inner.run(records, step, output)?;
+        self.inner.run(disk, records, step, output)?;
         self.hook.0.lock().expect("the last action did not panic")(start.elapsed());
         Ok(())
     }
 
-    fn prepare(
-        &mut self,
-        errand: Option<Weak<dyn Errand>>,
-        records: &Records,
-        experts: &[usize],
-        stop: &(dyn Fn() -> bool + Sync),
-    ) {
-        self.inner.prepare(errand, records, experts, stop);
-    }
-
-    fn callers_seat(&self) -> Vec<usize> {
-        self.inner.callers_seat()
+    fn executor(&mut self) -> &mut CpuExecutor {
+        self.inner.executor()
     }
 }

@@ -32,7 +32,7 @@ on_cards! {
         for backend in [Backend::Cpu, Backend::Gpu, Backend::Offload, Backend::Hybrid] {
             let mut options = Options::default();
             (options.backend, options.slots) = (backend, Some(3));
-            let setup = Setup::choose_on(|| Ok(card.device().clone()), &model, &options, Some(&bundle)).unwrap();
+            let setup = Setup::choose_on(|_| Ok(card.device().clone()), &model, &options, Some(&bundle)).unwrap();
             let mut experts = Experts::load_for(setup, &model, &bundle, &|_| {}).unwrap();
             for tokens in [1, 5, 70] {
                 let (sample, mut y) = (Sample::new(&records.spec, tokens, 1), vec![f32::NAN; tokens * 64]);

@@ -14,5 +14,6 @@ mod outputs;
 mod packed;
 mod plan;
 mod refusals;
+mod routers;
 mod support;
 mod varieties;

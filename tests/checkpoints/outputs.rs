@@ -99,6 +99,7 @@ fn verify_finds_damaged_packed_weights_and_files_without_checksums_still_open() 
     assert_fails(&mut verify(), &["expert 3 of layer 3", "checksum"]);
 
     let mut first_kind = intact;
+    first_kind[8] = 1;
     crate::packed::edit_header(&mut first_kind, |header| {
         header
             .as_object_mut()

@@ -77,7 +77,10 @@ fn version_1_keeps_its_layout() {
                 .for_each(|weight| layouts.update(weight.to_le_bytes()));
         }
     }
-    let (_folder, file) = pack(&fixture("ggml_types/small"));
+    // It has no routers.
+    let (folder, specs) = (scratch(), vec![ftgen_formats::LayerSpec::uniform("q8_0", [32, 32, 1, 1]).unwrap()]);
+    let file = folder.path().join("packed");
+    ftgen_checkpoint::Model::synthetic(specs, 0).unwrap().write_packed(&file, &|_| {}).unwrap();
     assert_eq!(fs::read(file).unwrap()[..12], *b"FTGENPAK\x01\0\0\0");
     assert_eq!(u64::from_le_bytes(layouts.finalize().as_chunks().0[0]), 12016370034000741466);
 }
@@ -89,7 +92,8 @@ fn damage_is_named() {
         edit_bytes(&file, edit);
         assert_refused(&file, &[words]);
     };
-    refused(|bytes| bytes[8] = 2, "version 2");
+    refused(|bytes| bytes[8] = 1, "version 1");
+    refused(|bytes| bytes[8] = 3, "version 3");
     refused(|bytes| bytes[PREAMBLE_BYTES + 20] ^= 1, "header is damaged");
     refused(|bytes| bytes[12..16].fill(0xff), "the limit is");
     refused(|bytes| _ = bytes.pop(), "truncated");

@@ -32,7 +32,7 @@ fn assert_run(layers: &[LayerSpec], card: Option<&Card>, batches: &[usize], size
         let mut experts = match card {
             None => ftgen::load(&model, &options).unwrap(),
             Some(card) => {
-                let setup = Setup::choose_on(|| Ok(card.device().clone()), &model, &options, None).unwrap();
+                let setup = Setup::choose_on(|_| Ok(card.device().clone()), &model, &options, None).unwrap();
                 let bundle = card.bundle(&setup.keys());
                 Experts::load_for(setup, &model, &bundle, &|_| {}).unwrap()
             }

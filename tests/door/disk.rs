@@ -1,13 +1,15 @@
 //! Experts on disk, behind a cache in RAM.
 
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 
-use ftgen::{DiskReport, HostStep, Model, Result};
+use ftgen::{DiskReport, HostStep, MemoryTensor, Model, Result};
+use ftgen_runtime::gpu::buffers::StepBuffers;
 use ftgen_runtime::host_cache::budget;
 use ftgen_runtime::setup::Setup;
-use ftgen_testkit::gpu::Card;
+use ftgen_testkit::gpu::{Card, on_cards};
 use ftgen_testkit::layers::{every_feature, with_some_rests};
 use tempfile::TempDir;
 
@@ -32,6 +34,14 @@ impl Packed {
         options.backend = Backend::Cpu;
         change(&mut options);
         ftgen::load(&Model::open(&self.path)?, &options)
+    }
+
+    /// With so many experts of the first layer's size on the card, and in RAM.
+    fn on(&self, card: &Card, backend: Backend, [slots, in_ram]: [usize; 2]) -> Experts {
+        let (model, mut options) = (Model::open(&self.path).unwrap(), Options::default());
+        (options.backend, options.slots, options.threads) = (backend, Some(slots), Some(2));
+        options.host_bytes = Some(in_ram * model.layers()[0].bytes_per_expert);
+        card.load(&model, &options)
     }
 
     /// With RAM for so many experts of the first layer's size.
@@ -141,17 +151,17 @@ fn a_read_that_misses_its_deadline_ends_the_instance() {
 
 #[test]
 fn a_budget_that_cannot_be_kept_is_refused_by_its_cause() {
-    let (packed, card) = (Packed::new(&[small(8)]), Card::emulated("sm_90"));
+    let (packed, card) = (Packed::new(&[small(8)]), Card::emulated("sm_121"));
     let too_little = packed.load(|options| options.host_bytes = Some(100)).err().unwrap().to_string();
     assert!(too_little.contains("they need 12.0 KiB"), "{too_little}");
     let choose = |model: &Model, backend| {
         let mut options = Options::default();
         (options.backend, options.slots, options.host_bytes) = (backend, Some(2), Some(20_000));
-        Setup::choose_on(|| Ok(card.device().clone()), model, &options, None)
+        Setup::choose_on(|_| Ok(card.device().clone()), model, &options, None)
     };
     let file = Model::open(&packed.path).unwrap();
     for (model, backend, cause) in
-        [(&model(&[small(8)]), Backend::Cpu, "a file of 96.0 KiB"), (&file, Backend::Hybrid, "every expert in RAM")]
+        [(&model(&[small(8)]), Backend::Cpu, "a file of 96.0 KiB"), (&file, Backend::Gpu, "all of them in RAM")]
     {
         let message = choose(model, backend).err().unwrap().to_string();
         assert!(message.contains(cause), "{message}");
@@ -169,4 +179,118 @@ fn a_model_that_does_not_fit_takes_most_of_what_is_available() {
     );
     options.rank = Some((1, 2));
     assert_eq!(budget(1000, &options, Some(800)), Some(300));
+}
+
+/// A router that guesses the experts whose channels of `x` are largest.
+fn set_router(experts: &mut Experts, layer: usize) {
+    let count = experts.layers()[layer].experts;
+    let weights = (0..count * 64).flat_map(|index| f32::from(index % 64 == index / 64).to_le_bytes());
+    let tensor = MemoryTensor::new("layers.0.router.weight", "f32", &[count, 64], Vec::from_iter(weights));
+    experts.set_router(layer, vec![tensor]).unwrap();
+}
+
+/// A token that routes to a pair of experts, and for which [`set_router`] guesses another pair or the same.
+fn token(routed: usize, guessed: usize) -> Sample {
+    let mut sample = Sample { ids: vec![routed as i32, routed as i32 + 1], ..Sample::new(&small(64), 1, 0) };
+    sample.x[guessed..guessed + 2].fill(9.0);
+    sample
+}
+
+#[test]
+fn guesses_start_reads_early_while_they_are_right() {
+    let packed = Packed::new(&vec![small(64); 2]);
+    let (mut experts, mut whole) = (packed.with_slots(12), packed.load(|_| {}).unwrap());
+    set_router(&mut experts, 1);
+    let mut phase = |passes: usize, miss: usize| {
+        let before = disk(&mut experts);
+        for (pass, layer) in (0..passes).flat_map(|pass| [(pass, 0), (pass, 1)]) {
+            let sample = token(2 * pass % 64, (2 * pass + miss) % 64);
+            let [got, expected] = [&mut experts, &mut whole].map(|experts| try_layer(experts, layer, &sample).unwrap());
+            assert_same_bits(&got, &expected, "with guesses");
+        }
+        let after = disk(&mut experts);
+        (after.reads - before.reads, after.early_reads - before.early_reads)
+    };
+    assert_eq!(phase(32, 0), (128, 64));
+    phase(64, 10);
+    assert_eq!(phase(32, 10).1, 0);
+    phase(64, 0);
+    assert!(phase(32, 0).1 > 48);
+}
+
+#[test]
+fn a_damaged_expert_that_is_only_guessed_is_no_error() {
+    let packed = Packed::new(&[small(40)]);
+    let file = File::options().write(true).open(&packed.path).unwrap();
+    file.write_all_at(b"damage", file.metadata().unwrap().len() - 9000).unwrap();
+    let mut experts = packed.with_slots(16);
+    for _ in 0..3 {
+        experts.prefetch(0, &[39, 39, -5, 40, 2]).unwrap();
+        route(&mut experts, 0, &[2, 7]).unwrap();
+    }
+    experts.prefetch(0, &[39]).unwrap();
+    assert!(route(&mut experts, 0, &[39]).unwrap_err().to_string().contains("checksum"));
+}
+
+const CACHED: [Backend; 2] = [Backend::Offload, Backend::Hybrid];
+
+on_cards! {
+    [cuda_emulated = "sm_90"]
+    fn a_gpu_gives_the_same_bits_whatever_ram_holds(card: &Card) {
+        let packed = Packed::new(&vec![small(64); 2]);
+        for (backend, sizes) in CACHED.into_iter().flat_map(|backend| [(backend, [1, 1]), (backend, [20, 32])]) {
+            let (mut bounded, mut whole) = (packed.on(card, backend, sizes), packed.on(card, Backend::Offload, [20, 128]));
+            for (seed, tokens) in (0..).zip([1, 1, 9, 70, 1, 20]) {
+                for layer in 0..2 {
+                    let sample = Sample::new(&small(64), tokens, seed);
+                    let before = disk(&mut bounded).reads;
+                    let [got, expected] = [&mut bounded, &mut whole].map(|experts| try_layer(experts, layer, &sample).unwrap());
+                    assert_same_bits(&got, &expected, &format!("{backend} with {sizes:?}, {tokens} tokens"));
+                    assert!(disk(&mut bounded).reads - before <= BTreeSet::from_iter(&sample.ids).len() as u64);
+                }
+            }
+            let report = bounded.report().unwrap();
+            assert!(report.gpu.unwrap().total.fetched > 0 && report.disk.unwrap().slots == sizes[1]);
+        }
+    }
+}
+
+on_cards! {
+    [cuda_emulated = "sm_90"]
+    fn a_graph_reads_from_disk_and_ahead(card: &Card) {
+        let packed = Packed::new(&vec![small(64); 2]);
+        let mut cpu = packed.load(|_| {}).unwrap();
+        for backend in CACHED {
+            let mut experts = packed.on(card, backend, [8, 16]);
+            set_router(&mut experts, 1);
+            let (buffers, stream) = (StepBuffers::new(card.device(), 64, 2).unwrap(), card.device().stream().unwrap());
+            let (step, raw) = (buffers.step(1, 2), stream.raw() as *mut _);
+            // SAFETY: each replay is waited for.
+            let capture = |layer| stream.capture(|| unsafe { experts.submit(layer, &step, raw).and_then(|()| experts.wait(raw)) });
+            let graphs = [0, 1].map(capture).map(Result::unwrap);
+            for (pass, layer) in (0..12).flat_map(|pass| [(pass, 0), (pass, 1)]) {
+                let sample = token(4 * pass, 4 * pass);
+                // SAFETY: as above.
+                unsafe { buffers.send(&stream, &sample.step()).unwrap(); stream.replay(&graphs[layer]).unwrap() };
+                stream.synchronize().unwrap();
+                assert_same_bits(&buffers.y.read().unwrap(), &try_layer(&mut cpu, layer, &sample).unwrap(), backend.name());
+                // In the place of attention.
+                std::thread::sleep(std::time::Duration::from_millis(10));
+            }
+            assert!(disk(&mut experts).early_reads > 0, "{backend}");
+        }
+    }
+}
+
+on_cards! {
+    [cuda_emulated = "sm_90"]
+    fn a_file_that_is_cut_short_under_a_gpu_is_an_error(card: &Card) {
+        for (backend, tokens) in CACHED.into_iter().flat_map(|backend| [(backend, 4), (backend, 70)]) {
+            let packed = Packed::new(&[small(64)]);
+            let mut experts = packed.on(card, backend, [2, 2]);
+            File::options().write(true).open(&packed.path).unwrap().set_len(100).unwrap();
+            let message = try_layer(&mut experts, 0, &Sample::new(&small(64), tokens, 0)).unwrap_err().to_string();
+            assert!(message.contains("truncated"), "{backend}, {tokens} tokens: {message}");
+        }
+    }
 }

@@ -1,5 +1,6 @@
 //! What an engine meets on the CPU, through the public interface: its steps, its threads and the options.
 
+mod cards;
 mod disk;
 mod options;
 mod steps;
@@ -21,7 +22,21 @@ fn load() -> Experts {
 }
 
 fn forward(experts: &mut Experts, sample: &Sample) -> Vec<f32> {
+    try_layer(experts, 0, sample).unwrap()
+}
+
+fn try_layer(experts: &mut Experts, layer: usize, sample: &Sample) -> ftgen::Result<Vec<f32>> {
     let mut y = vec![f32::NAN; sample.x.len()];
-    experts.forward(0, &sample.step(), &mut y).unwrap();
-    y
+    experts.forward(layer, &sample.step(), &mut y).map(|()| y)
+}
+
+/// A GPU's result against the CPU's: a prompt has other arithmetic there.
+#[track_caller]
+fn assert_alike(got: &[f32], expected: &[f32], tokens: usize, what: &str) {
+    if tokens <= Options::default().max_decode_tokens {
+        return assert_same_bits(got, expected, what);
+    }
+    let norm = |values: &mut dyn Iterator<Item = f32>| values.map(|value| value * value).sum::<f32>().sqrt();
+    let error = norm(&mut got.iter().zip(expected).map(|(a, b)| a - b)) / norm(&mut expected.iter().copied());
+    assert!(error < 2.5e-2, "{what}: {error}");
 }

@@ -31,8 +31,12 @@ impl<'a> Setup<'a> {
         let (Rig { device, stream, kernels, resident, .. }, records) = (self.rig, self.records);
         let address =
             |expert| if self.cached.contains(&expert) { resident.at(expert * records.layout.bytes) } else { 0 };
-        let layer =
-            StreamedLayer { kernels, records, resident: &records.owned.clone().map(address).collect::<Vec<_>>() };
+        let layer = StreamedLayer {
+            kernels,
+            records,
+            resident: &records.owned.clone().map(address).collect::<Vec<_>>(),
+            disk: None,
+        };
         let arrays = Arrays::new(device, sample, records.spec.hidden, Dtype::Bf16);
         let workspace = poisoned(device, self.workspace_bytes);
         // SAFETY: the buffers outlive the wait.

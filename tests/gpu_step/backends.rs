@@ -191,7 +191,8 @@ on_cuda! {
             let mut executor = rig.executor(&options).unwrap();
             rig.assert_runs(&mut executor, 1, &sample);
             assert_eq!(executor.report().unwrap().hit_rate, Some(hit_rate));
-            executor.save_usage(ftgen_core::output::Output::new(&path, &Default::default()).unwrap()).unwrap();
+            let output = ftgen_core::output::Output::new(&path, &Default::default()).unwrap();
+            ftgen_runtime::gpu::cache::usage::write(output, executor.uses().unwrap()).unwrap();
             options.usage = Some(path.clone());
         }
         for (text, cause) in [("{", "EOF"), (r#"{"version":2,"uses":[]}"#, "version"), (r#"{"version":1,"uses":[[1]]}"#, "other layers")] {

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use ftgen::{Backend, DeviceArray, Dtype, Options, Step};
+use ftgen::{Backend, DeviceArray, Dtype, MemoryTensor, Options, Step};
 use ftgen_runtime::reference::Sample;
 use ftgen_testkit::gpu::{Card, on_cards};
 use ftgen_testkit::layers::model;
@@ -17,8 +17,12 @@ fn tracing(backend: Backend, path: &Path) -> Options {
 }
 
 fn read(path: &Path) -> (Vec<usize>, Vec<i32>) {
+    read_tensor(path, "ids")
+}
+
+fn read_tensor(path: &Path, name: &str) -> (Vec<usize>, Vec<i32>) {
     let file = std::fs::read(path).unwrap();
-    let ids = SafeTensors::deserialize(&file).unwrap().tensor("ids").unwrap();
+    let ids = SafeTensors::deserialize(&file).unwrap().tensor(name).unwrap();
     (ids.shape().into(), ids.data().as_chunks().0.iter().map(|&id| i16::from_le_bytes(id).into()).collect())
 }
 
@@ -75,6 +79,31 @@ on_cards! {
             engine.stream.synchronize().unwrap();
             assert_refused(engine.stream.capture(enqueue).map(drop), "without graphs");
             assert_eq!(read(&path), (vec![3, 1, 4], sample.ids.clone()), "{backend}");
+        }
+    }
+}
+
+on_cards! {
+    [cuda_emulated = "sm_90"]
+    fn guesses_are_recorded_from_when_there_is_a_router(card: &Card) {
+        let (folder, layer) = (tempfile::tempdir().unwrap(), small_layer());
+        let path = folder.path().join("trace");
+        // Expert e's logit is channel e of the input.
+        let weights = Vec::from_iter((0..12 * 64).flat_map(|index| f32::from(index % 64 == index / 64).to_le_bytes()));
+        for backend in [Backend::Cpu, Backend::Hybrid] {
+            let (mut experts, mut expected) = (card.load(&model(&vec![layer.clone(); 2]), &tracing(backend, &path)), vec![]);
+            for pass in 0..12 {
+                if pass == 2 {
+                    experts.set_router(1, vec![MemoryTensor::new("blk.7.ffn_gate_inp.weight", "f32", &[12, 64], weights.clone())]).unwrap();
+                }
+                let sample = Sample::new(&layer, 1, pass);
+                (0..2).for_each(|number| experts.forward(number, &sample.step(), &mut sample.x.clone()).unwrap());
+                let mut order = Vec::from_iter(0..12);
+                order.sort_by(|&a, &b| sample.x[b as usize].total_cmp(&sample.x[a as usize]));
+                expected.extend([-1; 4].into_iter().chain(order[..4].iter().map(|&id| if pass < 2 { -1 } else { id })));
+            }
+            assert_eq!(read_tensor(&path, "guess"), (vec![12, 2, 4], expected), "{backend}");
+            assert_eq!(read(&path).1[88..92], Sample::new(&layer, 1, 11).ids);
         }
     }
 }

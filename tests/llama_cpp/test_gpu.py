@@ -81,6 +81,29 @@ def test_a_soak_of_20000_tokens_has_the_same_bits_whatever_the_cache_holds(llama
     assert 0 < total["fetched"] < total["missing"] < total["active"]
 
 
+@pytest.mark.parametrize("shape", ["plain", "biased", "ungated"])
+def test_it_looks_ahead_with_the_graphs_routers_and_changes_no_bit(llama, tiny, shape):
+    flags = [FEW_SLOTS, [*FEW_SLOTS, "--no-look-ahead"]]
+    ours, plain = (llama("cuda", tiny[shape], ["run 1 200"], own, cpu_moe=1, threads=4) for own in flags)
+    assert np.array_equal(ours.logits[0], plain.logits[0])
+    ahead = cache_of(ours)["look_ahead"]
+    # By chance, a quarter would be recalled.
+    assert ahead["routers"] == TINY.layers and ahead["recalled"] > 0.4 * ahead["routed"] > 0, ahead
+
+
+def test_two_cards_share_one_instance(llama, tiny):
+    ours, _ = both(llama, tiny["plain"], ftgen=FEW_SLOTS, variables={"GGML_CUDA_DEVICES": "2"})
+    assert_served(ours, STEPS)
+    (instance,) = ours.report["instances"]
+    assert [len(gpu["layers"]) for gpu in (instance["gpu"], *instance["other_gpus"])] == [2, 1]
+
+
+def test_experts_on_disk(llama, tiny, tmp_path):
+    ours, _ = both(llama, tiny["plain"], ftgen=[*FEW_SLOTS, "--host-bytes", "1M", "--packed-copy", tmp_path / "packed"])
+    assert ours.report["steps"] >= STEPS and cache_of(ours)["total"]["fetched"] > 0
+    assert ours.report["instances"][0]["disk"]["reads"] > 0
+
+
 def test_memcheck_is_clean(llama, tiny, tmp_path):
     # ggml-cuda and the runtime's trials both make calls that are meant to fail.
     sanitizer = ["compute-sanitizer", "--report-api-errors=no", "--error-exitcode=1", f"--log-file={tmp_path}/log"]

@@ -83,6 +83,17 @@ fn a_hybrid_step_is_right_on_every_driver() {
 }
 
 #[test]
+fn an_integrated_card_is_known_and_gets_no_copy() {
+    let records = Arc::new(layers::records(&small_layer()));
+    for (architecture, copied) in [("gfx1151", 0), ("gfx1100", records.bytes().len())] {
+        let mock = MockHip::new(architecture, Rocm::Records);
+        let mut executor = open(mock, bundle(&records.spec), &records, Backend::Gpu).unwrap();
+        replay(&mut executor, &records).unwrap();
+        assert_eq!(executor.report().unwrap().cache_bytes, copied);
+    }
+}
+
+#[test]
 fn a_card_that_computes_wrongly_is_refused() {
     let records = Arc::new(layers::records(&small_layer()));
     // Each is a card that differs from its documentation in one instruction.

@@ -132,3 +132,19 @@ def test_an_instance_goes_on_after_a_dropped_step_and_on_any_stream(tiny, batch,
     torch.cuda.synchronize()
     assert max(relative_error(y, batch[3]) for y in outputs) < 2.5e-2
     assert experts.report()["steps"] == 202
+
+
+@pytest.mark.parametrize("backend", ["cpu", pytest.param("hybrid", marks=pytest.mark.gpu)])
+def test_routers_are_taken_too_and_guesses_change_nothing(parts, batch, backend, tmp_path):
+    (config, tensors), trace = parts, tmp_path / "trace"
+    experts = ftgen.Experts.from_tensors(config, tensors, backend=backend, slots=4, trace=trace)
+    x, ids, weights = (array.to("cpu" if backend == "cpu" else "cuda") for array in batch[:3])
+    experts.forward(0, x, ids, weights)
+    y = experts.forward(1, x, ids, weights)
+    (router,) = (tensor for name, tensor in tensors.items() if "layers.1" in name and "router" in name)
+    assert torch.equal(load_file(trace)["guess"][:, 1].long(), (batch[0] @ router.float().T).topk(2).indices)
+    for guesses in (ids, [2**40, -3, 1], np.arange(100), ids[:0]):
+        experts.prefetch(1, guesses)
+        assert torch.equal(experts.forward(1, x, ids, weights), y)
+    with pytest.raises(ftgen.InputError, match="layer 5"):
+        experts.prefetch(5, ids)

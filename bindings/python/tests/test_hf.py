@@ -5,6 +5,7 @@ import json
 import shutil
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import ftgen
 import pytest
@@ -191,3 +192,14 @@ def test_a_replayed_graph_gives_the_same_logits(granite_like, backend):
     replayed = model.generate(PROMPT.cuda(), do_sample=False, cache_implementation="static", **settings)
     assert relative_error(torch.cat(replayed.logits), torch.cat(plain.logits)) < 1e-2
     assert model.ftgen_experts.report()["steps"] - before < before / 2  # a replay calls nothing
+
+
+def test_each_layer_goes_to_the_gpu_of_its_block(tiny):
+    """Stand-ins for the weights' devices, since no test has two GPUs."""
+    from ftgen._transformers import expert_cards
+
+    model = ftgen.hf.load(tiny, backend="cpu")
+    for places, expected in [(["cpu", "cpu"], None), (["cuda:1", "cuda:0"], [1, 0]), (["cpu", "cuda:2"], [2, 2])]:
+        for layer, place in zip(model.model.layers, places, strict=True):
+            layer.block_sparse_moe.parameters = lambda place=place: [SimpleNamespace(device=torch.device(place))]
+        assert expert_cards(model) == expected

@@ -132,6 +132,8 @@ kernel_struct! {
         record_bytes: u32 as "u32",
         /// 0 if the link cannot read the layer.
         spares: u32 as "u32",
+        /// The host is to get every uncached guess, and read those that it lacks.
+        is_on_disk: u32 as "u32",
     }
 }
 

@@ -1,8 +1,10 @@
 //! One context's use of one of our devices: it is given splits, and runs each as a step or passes it to ggml's CPU code.
 
+use std::cell::RefCell;
 use std::collections::HashMap;
 use std::ffi::{c_char, c_int};
 use std::ptr::NonNull;
+use std::sync::{Arc, Mutex};
 
 use ftgen::{Result, Team, Threads};
 
@@ -10,9 +12,10 @@ use crate::block::Block;
 use crate::card::{self, Card};
 use crate::ggml::{Backend, Device, DeviceKind, FAILED, Graph, Node, SUCCESS, Status, Table, api, layout};
 use crate::instance::Instance;
+use crate::layers::Seen;
 use crate::lent_pool::{LentPool, lend};
 use crate::team::{GgmlPool, openmp};
-use crate::{devices, guard, layers, options, report, staging};
+use crate::{devices, guard, layers, lock, options, report, staging};
 
 const UNKNOWN_NODES: &str = "the graph has nodes in the expert block that ftgen does not compute, such as a LoRA's";
 const INSPECTED: &str = "a callback looks into the expert block";
@@ -28,8 +31,8 @@ struct State {
     card: Option<&'static Card>,
     /// llama.cpp sets it for each batch, from `-t` or `-tb`.
     threads: usize,
-    /// The down weights of the blocks that this context's graphs have, which are loaded together.
-    seen: Vec<usize>,
+    /// The blocks of this context's graphs, which are loaded together. Its backends on cards share one list.
+    seen: Arc<Mutex<Vec<Seen>>>,
     /// ggml-cuda's backend, and the inputs that we read where it left them, by the copy that the scheduler wanted.
     peer: Option<Backend>,
     originals: HashMap<usize, Node>,
@@ -51,8 +54,13 @@ pub fn new(device: Device) -> Backend {
         (layout().backend_device, device.0.as_ptr() as usize),
     ]);
     let (card, originals) = (devices::card_of(device), HashMap::new());
-    let state =
-        State { card, threads: 1, seen: Vec::new(), peer: None, originals, pool: None, lent_pool: None, own_cpu: None };
+    // llama.cpp makes a context's backends one after another, in the devices' order.
+    thread_local!(static ON_CARDS: RefCell<Arc<Mutex<Vec<Seen>>>> = RefCell::default());
+    if card.is_some_and(|card| card.number == 0) {
+        ON_CARDS.take();
+    }
+    let seen = if card.is_some() { ON_CARDS.with_borrow(Arc::clone) } else { Arc::default() };
+    let state = State { card, threads: 1, seen, peer: None, originals, pool: None, lent_pool: None, own_cpu: None };
     Backend(NonNull::from(Box::leak(Box::new(Object { table, state }))).cast())
 }
 
@@ -104,8 +112,9 @@ extern "C" fn study(backend: Backend, split: Graph) {
         let state = state(backend);
         state.originals.clear();
         let Some(block) = Block::read(split.nodes()) else { return layers::decline(split.nodes(), UNKNOWN_NODES) };
-        if layers::learn(&block) && !state.seen.contains(&block.down().id()) {
-            state.seen.push(block.down().id());
+        let (weights, mut seen) = (block.down().id(), lock(&state.seen));
+        if layers::learn(&block) && seen.iter().all(|seen| seen.weights != weights) {
+            seen.push(Seen { weights, card: state.card });
         }
     });
 }
@@ -123,14 +132,14 @@ impl State {
             lend(&mut self.lent_pool, pool.backend, self.threads);
         }
         let block = Block::read(split.nodes());
-        let served = block.as_ref().and_then(|block| layers::serving(block, &self.seen, self.card, self.threads));
+        let served = block.as_ref().and_then(|block| layers::serving(block, &lock(&self.seen), self.threads));
         let Some((block, (instance, layer))) = block.zip(served) else {
             layers::decline(split.nodes(), INSPECTED);
             return self.on_host(split, |state| state.pass_to_ggml(split));
         };
         instance.learn_router(layer, self.originals.get(&block.ids.id()).unwrap_or(&block.ids), self.card);
         match self.card {
-            Some(card) if instance.is_on(card) && Self::lies_on_card(&block) => {
+            Some(card) if instance.has_on(layer, card) && Self::lies_on_card(&block) => {
                 status(self.step_on_card(card, &instance, layer, &block))
             }
             _ => self.on_host(split, |state| status(instance.run(layer, &block, state.team()))),

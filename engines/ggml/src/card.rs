@@ -22,6 +22,8 @@ use crate::ggml::{Backend, Buffer, BufferType, Device, Event, Node, Table, api, 
 use crate::{lock, options};
 
 pub struct Card {
+    /// Its place among all.
+    pub number: usize,
     pub name: CString,
     pub ggml_device: Device,
     pub results: BufferType,
@@ -65,6 +67,7 @@ impl Card {
         table.0[1] = allocate as *const () as usize;
         let name = CString::new(format!("FTGEN_CUDA{number}")).expect("it has no NUL");
         Self {
+            number,
             name,
             ggml_device,
             results: BufferType(table.leak()),

@@ -1,6 +1,6 @@
-//! ftgen's experts for the layers of one model that run in one place.
+//! ftgen's experts for the layers of one model that run on the host, or for those that run on cards.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
@@ -15,7 +15,7 @@ use ftgen_runtime::store::Records;
 use ftgen_runtime::{host_cache, memory};
 
 use crate::block::Block;
-use crate::card::Card;
+use crate::card::{self, Card};
 use crate::ggml::Node;
 use crate::layer::Layer;
 use crate::{lock, options, packed_copy, report, router, team};
@@ -32,7 +32,8 @@ const PAGEABLE_RATE: f64 = 10e9;
 const LONG_BATCH: usize = 128;
 
 pub struct Instance {
-    card: Option<&'static Card>,
+    /// Each layer's, or none on the host.
+    cards: Vec<&'static Card>,
     state: Mutex<State>,
     faster_up_to_tokens: AtomicUsize,
 }
@@ -45,9 +46,9 @@ struct State {
     elastic: bool,
     /// For each layer, whether its router is yet to be looked for.
     lacks_router: Vec<bool>,
-    /// The weights of blocks that have none, on the host and on the card.
+    /// The weights of blocks that have none, on the host and on each card, by its number.
     ones: Vec<f32>,
-    ones_on_card: Option<Buffer>,
+    ones_on_cards: HashMap<usize, Buffer>,
 }
 
 /// What it takes to run layers in one place, before any weight is read.
@@ -58,21 +59,22 @@ struct Plan {
 
 impl Plan {
     /// `threads` is llama.cpp's number.
-    fn new(layers: &[Arc<Layer>], card: Option<&Card>, threads: usize) -> Result<Self> {
+    fn new(layers: &[Arc<Layer>], cards: &[&Card], threads: usize) -> Result<Self> {
         let specs = layers.iter().map(|layer| layer.spec().clone()).collect();
         let geometry = Model { checkpoint: ftgen_checkpoint::Model::synthetic(specs, 0)? };
-        let device = card.map(|card| card.lane().map(|lane| lane.stream.device().clone())).transpose()?;
+        let open = |number: usize| card::all()[number].lane().map(|lane| lane.stream.device().clone());
+        let device = cards.first().map(|card| open(card.number)).transpose()?;
         let mut options = options().clone();
         (options.layers, options.experts, options.openmp, options.host_bytes) = (None, None, false, None);
-        if device.is_none() {
-            options.backend = Backend::Cpu;
-        } else {
-            if options.backend == Backend::Auto {
-                options.backend = Backend::Hybrid;
-            }
-            options.workspace_bytes.get_or_insert(WORKSPACE_BYTES);
-        }
-        let open = || Ok(device.clone().expect("only a card's backends ask"));
+        options.devices = device.as_ref().map(|_| cards.iter().map(|card| card.number).collect());
+        options.current_context = false;
+        options.backend = match (&device, options.backend) {
+            (None, _) => Backend::Cpu,
+            (Some(device), Backend::Auto) if options.reads_in_place(device) => Backend::Gpu,
+            (_, Backend::Auto) => Backend::Hybrid,
+            (_, asked) => asked,
+        };
+        options.workspace_bytes.get_or_insert(WORKSPACE_BYTES);
         let mut setup = Setup::choose_on(open, &geometry, &options, None)?;
         let bundle =
             ftgen_codegen::build_bundle(&setup.keys(), ftgen::kernels::tuned_schedules(&options, device.as_ref())?)?;
@@ -97,15 +99,23 @@ impl Plan {
         let experts = Experts::assemble(self.setup, records.iter().cloned().enumerate().collect(), &self.bundle)?;
         let tokens_until_growth = elastic.then_some(WARM_UP_TOKENS * records.len());
         let lacks_router = vec![experts.uses_routers(); records.len()];
-        Ok(State { experts, tokens_until_growth, elastic, lacks_router, ones: Vec::new(), ones_on_card: None })
+        Ok(State {
+            experts,
+            tokens_until_growth,
+            elastic,
+            lacks_router,
+            ones: Vec::new(),
+            ones_on_cards: HashMap::new(),
+        })
     }
 }
 
 impl Instance {
-    /// Returns each layer's instance and number, or why ggml must keep it. A card that fails yields to the CPU.
+    /// Returns each layer's instance and number, or why ggml must keep it. `cards` has each layer's, or none. If one
+    /// fails, the CPU takes all the layers.
     pub fn load(
         layers: &[Arc<Layer>],
-        card: Option<&'static Card>,
+        cards: &[&'static Card],
         threads: usize,
     ) -> Vec<Result<(Arc<Self>, usize), String>> {
         let added = layers.iter().map(|layer| layer.added_bytes()).sum::<u64>();
@@ -118,11 +128,11 @@ impl Instance {
                 Err(error) => return vec![Err(error.to_string()); layers.len()],
             }
         }
-        let mut attempt = |card: Option<&'static Card>| -> Result<Self> {
-            if card.is_some() && budget.is_some() {
-                return Err(ftgen::Error::Memory("its cache needs every expert in RAM".into()));
+        let mut attempt = |cards: &[&'static Card]| -> Result<Self> {
+            let mut plan = Plan::new(layers, cards, threads)?;
+            if budget.is_some() && plan.setup.decided.backend == Backend::Gpu {
+                return Err(ftgen::Error::Memory("the backend gpu needs every expert in RAM".into()));
             }
-            let mut plan = Plan::new(layers, card, threads)?;
             plan.setup.decided.host_bytes = budget;
             if packed.is_empty() {
                 // `host_bytes` may allow more than there is.
@@ -134,14 +144,19 @@ impl Instance {
                 let pack = |layer: &Arc<Layer>| layer.pack(&seating.nodes).map_err(|error| error.to_string());
                 seating.load(|| packed.extend(layers.iter().map(pack)));
             }
+            let cards: Vec<_> =
+                cards.iter().zip(&packed).filter(|(_, own)| own.is_ok()).map(|(&card, _)| card).collect();
+            plan.setup.keep_layers(|layer| packed[layer].is_ok());
             let state = plan.assemble(&packed.iter().flatten().cloned().collect::<Vec<_>>())?;
-            Ok(Self { card, state: Mutex::new(state), faster_up_to_tokens: AtomicUsize::new(usize::MAX) })
+            Ok(Self { cards, state: Mutex::new(state), faster_up_to_tokens: AtomicUsize::new(usize::MAX) })
         };
-        let loaded = attempt(card).or_else(|error| {
-            let Some(card) = card else { return Err(error) };
+        let loaded = attempt(cards).or_else(|error| {
+            if cards.is_empty() {
+                return Err(error);
+            }
             report::note(format!("the experts do not use the GPU: {error}"));
-            card.refuse();
-            attempt(None)
+            cards.iter().for_each(|card| card.refuse());
+            attempt(&[])
         });
         let instance = match loaded {
             Ok(instance) => Arc::new(instance),
@@ -163,13 +178,14 @@ impl Instance {
         let formats =
             Vec::from_iter(layers.iter().map(|layer| layer.format.as_str()).collect::<BTreeSet<_>>()).join(", ");
         let cpu = report.isa.as_ref().map(|tier| format!("the CPU ({tier})"));
-        let places = Vec::from_iter(report.gpu.map(|gpu| gpu.device).into_iter().chain(cpu)).join(" and ");
+        let places = Vec::from_iter(report.gpu.into_iter().chain(report.other_gpus).map(|gpu| gpu.device).chain(cpu))
+            .join(" and ");
         let (size, rest) = (Size(report.host_bytes), report.disk.map_or("", |_| " in RAM, and the others on disk"));
         format!("serves the experts of {} layers ({formats}; {size}{rest}) on {places}", layers.len())
     }
 
-    pub fn is_on(&self, card: &Card) -> bool {
-        self.card.is_some_and(|own| std::ptr::eq(own, card))
+    pub fn has_on(&self, layer: usize, card: &Card) -> bool {
+        self.cards.get(layer).is_some_and(|own| own.number == card.number)
     }
 
     pub fn faster_up_to_tokens(&self) -> usize {
@@ -214,8 +230,8 @@ impl Instance {
         stream: &Stream,
     ) -> Result<()> {
         let mut state = lock(&self.state);
-        state.grow_cache(block.tokens(), stream)?;
-        let ones = state.ones_on_card(block, stream)?;
+        state.grow_caches(block.tokens())?;
+        let ones = state.ones_on_card(block, self.cards[layer].number, stream)?;
         for step in steps(block, address, ones) {
             let stream = stream.raw() as *mut _;
             // SAFETY: the block's arrays have been checked, and ggml-cuda touches them again only after our event.
@@ -245,7 +261,7 @@ impl Instance {
 
 impl Drop for Instance {
     fn drop(&mut self) {
-        crate::card::synchronize_all();
+        card::synchronize_all();
         report::ended(self.report());
     }
 }
@@ -257,26 +273,29 @@ impl State {
         &self.ones
     }
 
-    fn ones_on_card(&mut self, block: &Block, stream: &Stream) -> Result<u64> {
+    fn ones_on_card(&mut self, block: &Block, card: usize, stream: &Stream) -> Result<u64> {
         let bytes = size_of_val(self.ones(block));
-        if bytes > self.ones_on_card.as_ref().map_or(0, Buffer::bytes) {
+        if bytes > self.ones_on_cards.get(&card).map_or(0, Buffer::bytes) {
             stream.synchronize()?;
-            self.ones_on_card = Some(stream.device().upload(&self.ones)?);
+            self.ones_on_cards.insert(card, stream.device().upload(&self.ones)?);
         }
-        Ok(self.ones_on_card.as_ref().map_or(0, Buffer::ptr))
+        Ok(self.ones_on_cards.get(&card).map_or(0, Buffer::ptr))
     }
 
-    fn grow_cache(&mut self, tokens: usize, stream: &Stream) -> Result<()> {
+    fn grow_caches(&mut self, tokens: usize) -> Result<()> {
         let Some(left) = self.tokens_until_growth else { return Ok(()) };
         self.tokens_until_growth = left.checked_sub(tokens).filter(|_| tokens <= WARM_UP_TOKENS);
-        if self.tokens_until_growth.is_none() {
-            let room = stream.device().free_bytes()?.saturating_sub(options().reserve_bytes.unwrap_or(RESERVE_BYTES));
+        if self.tokens_until_growth.is_some() {
+            return Ok(());
+        }
+        for gpu in self.experts.cards()?.all()? {
+            let room = gpu.device().free_bytes()?.saturating_sub(options().reserve_bytes.unwrap_or(RESERVE_BYTES));
             if room == 0 {
                 report::note("llama.cpp has left no GPU memory for a cache of experts; give it --cpu-moe".into());
             }
-            if let Err(error) = self.experts.gpu()?.resize(CacheSize::Bytes(room)) {
+            if let Err(error) = gpu.resize(CacheSize::Bytes(room)) {
                 report::note(format!("the GPU cache did not grow: {error}"));
-                self.experts.resize_cache(0)?;
+                gpu.resize(CacheSize::Slots(0))?;
             }
         }
         Ok(())

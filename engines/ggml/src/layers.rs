@@ -24,6 +24,13 @@ struct Entry {
 /// By the tensor's id. Loading holds the lock, so a second context waits for the first one's layers.
 static ENTRIES: LazyLock<Mutex<HashMap<usize, Entry>>> = LazyLock::new(Mutex::default);
 
+/// A block of a context's graphs.
+pub struct Seen {
+    /// The id of its down weights.
+    pub weights: usize,
+    pub card: Option<&'static Card>,
+}
+
 pub enum Standing {
     Unknown,
     Declined,
@@ -100,17 +107,14 @@ fn entries_of<'a>(entries: &'a mut HashMap<usize, Entry>, layer: &Arc<Layer>) ->
 
 /// The instance that has a block's layer, and the layer's number in it. The first call loads all the layers that the
 /// context has `seen`.
-pub fn serving(
-    block: &Block,
-    seen: &[usize],
-    card: Option<&'static Card>,
-    threads: usize,
-) -> Option<(Arc<Instance>, usize)> {
+pub fn serving(block: &Block, seen: &[Seen], threads: usize) -> Option<(Arc<Instance>, usize)> {
     let (mut entries, id) = (lock(&ENTRIES), block.down().id());
     let waits = |entry: &&Entry| !entry.declined && entry.instance.is_none();
     if entries.get(&id).filter(waits).is_some() {
-        let layers: Vec<_> = seen.iter().filter_map(|id| entries.get(id).filter(waits)?.layer.clone()).collect();
-        for (layer, outcome) in layers.iter().zip(Instance::load(&layers, card, threads)) {
+        let waiting = |seen: &Seen| Some((entries.get(&seen.weights).filter(waits)?.layer.clone()?, seen.card));
+        let (layers, cards): (Vec<_>, Vec<_>) = seen.iter().filter_map(waiting).unzip();
+        let cards: Vec<_> = cards.into_iter().flatten().collect();
+        for (layer, outcome) in layers.iter().zip(Instance::load(&layers, &cards, threads)) {
             match outcome {
                 Ok(place) => entries_of(&mut entries, layer).for_each(|entry| entry.instance = Some(place.clone())),
                 Err(reason) => decline_layer(&mut entries, layer, &reason),

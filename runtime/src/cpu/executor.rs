@@ -94,6 +94,10 @@ impl CpuExecutor {
         self.pool.seating()
     }
 
+    pub fn pool(&mut self) -> &mut Pool {
+        &mut self.pool
+    }
+
     /// The reason for each fallback.
     pub fn notes(&self) -> &[String] {
         &self.notes

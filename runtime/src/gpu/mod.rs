@@ -3,6 +3,7 @@
 pub mod ahead;
 pub mod buffers;
 pub mod cache;
+pub mod cards;
 pub mod decode;
 pub mod driver;
 pub mod executor;

@@ -5,7 +5,7 @@ mod slots;
 
 use std::ptr::null;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use ftgen_checkpoint::Model;
 use ftgen_core::{Size, interrupt};
@@ -13,8 +13,13 @@ use serde::Serialize;
 
 use self::readers::{Read, Readers};
 use self::slots::Slots;
+use crate::memory::HostMemory;
 use crate::store::Records;
 use crate::{Error, Options, Result};
+
+/// A wrong guess takes as much of the disk's time as a right one saves at best.
+const LEAST_PRECISION: f32 = 0.6;
+const MOST_EARLY_READS: usize = 8;
 
 /// Where a layer's records can be read one by one.
 #[derive(Clone)]
@@ -32,8 +37,10 @@ pub struct DiskReport {
     pub slots: usize,
     /// Routed experts that were in RAM.
     pub hits: u64,
-    /// Routed experts that were read.
+    /// Experts that were read.
     pub reads: u64,
+    /// Those of them that were read before their step, for a guess.
+    pub early_reads: u64,
     /// Their bytes.
     pub read_bytes: u64,
     /// The time in which some read was under way.
@@ -55,10 +62,16 @@ pub struct HostCache {
     deadline: Duration,
     /// The running step's experts that are yet to be read, the last first.
     missing: Vec<usize>,
+    /// How many of its others are being read.
+    awaited: usize,
     /// Those that are in slots and not computed yet.
     arrived: Vec<usize>,
     /// By expert: the record of each of those.
     records: Vec<*const u8>,
+    /// The layer that was last guessed for, and the guesses that RAM lacked.
+    guesses: (usize, Vec<usize>),
+    /// A running mean of whether such a guess is right.
+    precision: f32,
     report: DiskReport,
 }
 
@@ -81,6 +94,9 @@ impl HostCache {
             sources,
             deadline,
             missing: Vec::with_capacity(most),
+            awaited: 0,
+            guesses: (0, Vec::new()),
+            precision: 1.0,
             arrived: Vec::with_capacity(most),
             records: vec![null(); most],
         }))
@@ -91,7 +107,11 @@ impl HostCache {
     }
 
     pub fn report(&self) -> DiskReport {
-        self.report
+        DiskReport { reading_seconds: self.readers.busy_time().as_secs_f64(), ..self.report }
+    }
+
+    pub fn memory(&self) -> Arc<HostMemory> {
+        self.slots.memory.clone()
     }
 
     /// The line that tells a user of it. `all` is the experts' bytes.
@@ -109,36 +129,67 @@ impl HostCache {
         tokens: usize,
         mut compute: impl FnMut(&[*const u8]) -> Result<()>,
     ) -> Result<()> {
-        self.readers.check()?;
+        self.settle_guesses()?;
+        for guess in self.guesses.1.drain(..).filter(|_| self.guesses.0 == layer) {
+            self.precision += (f32::from(ids.contains(&(guess as i32))) - self.precision) / 64.0;
+        }
         self.missing.clear();
-        self.slots.route(layer, ids, tokens, &mut self.arrived, &mut self.missing);
+        self.awaited = self.slots.route(layer, ids, tokens, &mut self.arrived, &mut self.missing);
         self.missing.reverse();
         self.report.hits += self.arrived.len() as u64;
-        let (start, misses) = (Instant::now(), !self.missing.is_empty());
         let served = self.compute_all(layer, &mut compute);
         if served.is_err() {
             // The next step starts with no read under way and no slot held.
             while self.readers.under_way() > 0 && self.readers.check().is_ok() {
-                let _ = self.receive(layer);
+                let _ = self.receive();
             }
             self.release(layer);
-        } else if misses {
-            self.report.reading_seconds += self.readers.last_arrival().saturating_duration_since(start).as_secs_f64();
         }
         served
     }
 
+    /// Starts reading those of a layer's likely experts that RAM lacks, while such guesses are mostly right.
+    pub fn expect(&mut self, layer: usize, guesses: impl Iterator<Item = usize>) {
+        // The next step reports a disk that is stuck.
+        let Ok(()) = self.settle_guesses() else { return };
+        let room = self.slots.room_for_guesses(layer).min(MOST_EARLY_READS).saturating_sub(self.readers.under_way());
+        self.guesses = (layer, guesses.filter(|&expert| self.slots.lacks(layer, expert)).take(room).collect());
+        if self.precision < LEAST_PRECISION {
+            return;
+        }
+        for expert in self.guesses.1.clone() {
+            if self.slots.lacks(layer, expert) && self.start_read(layer, expert) {
+                self.slots.mark_as_guess(layer, expert);
+                self.report.early_reads += 1;
+            }
+        }
+    }
+
+    /// Takes in the guesses that have arrived. No step is running.
+    fn settle_guesses(&mut self) -> Result<()> {
+        if self.readers.check()? {
+            self.slots.forget_guesses();
+        }
+        while self.readers.has_answer() {
+            self.receive()?;
+        }
+        Ok(())
+    }
+
     fn compute_all(&mut self, layer: usize, compute: &mut impl FnMut(&[*const u8]) -> Result<()>) -> Result<()> {
-        while !(self.missing.is_empty() && self.arrived.is_empty() && self.readers.under_way() == 0) {
+        while !(self.missing.is_empty() && self.arrived.is_empty() && self.awaited == 0) {
             interrupt::check()?;
             self.start_reads(layer);
             if self.arrived.is_empty() {
-                self.receive(layer)?;
+                self.receive()?;
                 while self.readers.has_answer() {
-                    self.receive(layer)?;
+                    self.receive()?;
                 }
                 // The disk goes on while these are computed.
                 self.start_reads(layer);
+            }
+            if self.arrived.is_empty() {
+                continue;
             }
             self.arrived.iter().for_each(|&expert| self.records[expert] = self.slots.record(layer, expert));
             compute(&self.records)?;
@@ -148,24 +199,36 @@ impl HostCache {
     }
 
     fn start_reads(&mut self, layer: usize) {
-        while let Some(&expert) = self.missing.last().filter(|_| self.readers.has_room()) {
-            let Some(bytes) = self.slots.take_for(layer, expert) else { return };
+        while self.missing.last().copied().is_some_and(|expert| self.start_read(layer, expert)) {
             self.missing.pop();
-            self.report.reads += 1;
-            self.report.read_bytes += bytes.len() as u64;
-            let (source, memory) = (self.sources[layer].clone(), self.slots.memory.clone());
-            // SAFETY: the slot is held, so nothing else touches it until the read has been answered.
-            unsafe { self.readers.read(Read { source, expert, memory, bytes }) };
+            self.awaited += 1;
         }
     }
 
-    fn receive(&mut self, layer: usize) -> Result<()> {
-        let (expert, outcome) = self.readers.answer(self.deadline)?;
+    /// Returns false while no reader or no slot is free.
+    fn start_read(&mut self, layer: usize, expert: usize) -> bool {
+        let Some(bytes) = self.readers.has_room().then(|| self.slots.take_for(layer, expert)).flatten() else {
+            return false;
+        };
+        self.report.reads += 1;
+        self.report.read_bytes += bytes.len() as u64;
+        let (source, memory) = (self.sources[layer].clone(), self.memory());
+        // SAFETY: the slot is held, so nothing else touches it until the read has been answered.
+        unsafe { self.readers.read(Read { source, layer, expert, memory, bytes }) };
+        true
+    }
+
+    /// Waits for a read. One that fails is an error only if the running step needs it.
+    fn receive(&mut self) -> Result<()> {
+        let ((layer, expert), outcome) = self.readers.answer(self.deadline)?;
+        let is_awaited = !self.slots.take_guess_mark(layer, expert);
+        self.awaited -= usize::from(is_awaited);
         match outcome {
-            Ok(()) => self.arrived.push(expert),
+            Ok(()) if is_awaited => self.arrived.push(expert),
+            Ok(()) => self.slots.release(layer, expert),
             Err(_) => self.slots.forget(layer, expert),
         }
-        outcome.map_err(Error::from)
+        if is_awaited { outcome.map_err(Error::from) } else { Ok(()) }
     }
 
     fn release(&mut self, layer: usize) {

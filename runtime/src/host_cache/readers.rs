@@ -19,6 +19,8 @@ const THREADS: usize = 16;
 
 pub struct Read {
     pub source: PackedLayer,
+    /// The layer's index in the cache.
+    pub layer: usize,
     pub expert: usize,
     /// A read that never ends keeps its target alive.
     pub memory: Arc<HostMemory>,
@@ -26,8 +28,8 @@ pub struct Read {
 }
 
 type Outcome = ftgen_checkpoint::Result<()>;
-/// An expert, how its read went, and when it ended.
-type Answer = (usize, Outcome, Instant);
+/// A layer and one of its experts, how the read went, and when it ended.
+type Answer = ((usize, usize), Outcome, Instant);
 
 impl Read {
     /// Nothing else may touch the bytes meanwhile.
@@ -35,7 +37,11 @@ impl Read {
         let start = self.memory.start().wrapping_add(self.bytes.start);
         // SAFETY: the range is within the memory, and the caller keeps others from it.
         let record = unsafe { std::slice::from_raw_parts_mut(start, self.bytes.len()) };
-        (self.expert, self.source.file.pack_expert(self.source.number, self.expert, record), Instant::now())
+        (
+            (self.layer, self.expert),
+            self.source.file.pack_expert(self.source.number, self.expert, record),
+            Instant::now(),
+        )
     }
 }
 
@@ -44,7 +50,8 @@ pub struct Readers {
     /// Those that have been taken from the channel, or were read on the caller's thread.
     answers: VecDeque<Answer>,
     under_way: usize,
-    last_arrival: Instant,
+    /// The time in which some read was under way, counted up to an instant.
+    busy: (Duration, Instant),
     /// A read has missed its deadline, and may yet write to its slot.
     is_stuck: bool,
 }
@@ -76,20 +83,20 @@ impl Crew {
 impl Readers {
     pub fn start() -> Self {
         let answers = VecDeque::with_capacity(THREADS);
-        Self { crew: Crew::start(), answers, under_way: 0, last_arrival: Instant::now(), is_stuck: false }
+        Self { crew: Crew::start(), answers, under_way: 0, busy: (Duration::ZERO, Instant::now()), is_stuck: false }
     }
 
-    /// Call it before a step's first read.
-    pub fn check(&mut self) -> Result<()> {
+    /// Call it before a step's first read. Returns whether the reads under way are lost, as they are after a fork.
+    pub fn check(&mut self) -> Result<bool> {
         if self.is_stuck {
             return Err(Error::Worker("the disk did not deliver an expert before the deadline".into()));
         }
         // The child of a fork has none of the threads.
-        if let Some(inherited) = self.crew.take_if(|crew| crew.forks != forks()) {
-            std::mem::forget(inherited);
-            self.crew = Crew::start();
-        }
-        Ok(())
+        let Some(inherited) = self.crew.take_if(|crew| crew.forks != forks()) else { return Ok(false) };
+        std::mem::forget(inherited);
+        self.answers.clear();
+        (self.crew, self.under_way) = (Crew::start(), 0);
+        Ok(true)
     }
 
     /// The reads that have not been answered by [`Self::answer`].
@@ -101,14 +108,17 @@ impl Readers {
         self.under_way < THREADS
     }
 
-    pub fn last_arrival(&self) -> Instant {
-        self.last_arrival
+    pub fn busy_time(&self) -> Duration {
+        self.busy.0
     }
 
     /// # Safety
     ///
     /// The bytes lie within the memory, and nothing else touches them until the read has been answered.
     pub unsafe fn read(&mut self, read: Read) {
+        if self.under_way == 0 {
+            self.busy.1 = Instant::now();
+        }
         self.under_way += 1;
         match &self.crew {
             // If no thread is left, the read misses its deadline.
@@ -124,13 +134,14 @@ impl Readers {
     }
 
     /// Waits for one of the reads under way.
-    pub fn answer(&mut self, deadline: Duration) -> Result<(usize, Outcome)> {
+    pub fn answer(&mut self, deadline: Duration) -> Result<((usize, usize), Outcome)> {
         let waited = || self.crew.as_ref()?.answers.recv_timeout(deadline).ok();
         let Some((expert, outcome, time)) = self.answers.pop_front().or_else(waited) else {
             self.is_stuck = true;
             return Err(Error::Worker(format!("the disk did not deliver an expert within {deadline:?}")));
         };
-        (self.under_way, self.last_arrival) = (self.under_way - 1, self.last_arrival.max(time));
+        self.under_way -= 1;
+        self.busy = (self.busy.0 + time.saturating_duration_since(self.busy.1), self.busy.1.max(time));
         Ok((expert, outcome))
     }
 }

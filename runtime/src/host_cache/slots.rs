@@ -23,6 +23,8 @@ struct Slot {
     holder: Option<(usize, usize)>,
     /// The running step needs it, or is reading into it.
     is_held: bool,
+    /// It is being read into for a guess, and no step has routed to it yet.
+    is_guess: bool,
 }
 
 struct Layer {
@@ -56,7 +58,7 @@ impl Slots {
             let share = (spare as u128 * (count - 1) as u128 / (all - least).max(1) as u128) as usize;
             let first = slots.len();
             for _ in 0..count.min(1 + share) {
-                slots.push(Slot { bytes: end..end + size, holder: None, is_held: false });
+                slots.push(Slot { bytes: end..end + size, holder: None, is_held: false, is_guess: false });
                 end += size;
             }
             pools.insert(size, first..slots.len());
@@ -78,7 +80,16 @@ impl Slots {
     }
 
     /// Counts a step's routes, and lists its experts in rising order. The slots of the `hits` are then held.
-    pub fn route(&mut self, layer: usize, ids: &[i32], tokens: usize, hits: &mut Vec<usize>, misses: &mut Vec<usize>) {
+    /// Returns how many others are on their way already.
+    pub fn route(
+        &mut self,
+        layer: usize,
+        ids: &[i32],
+        tokens: usize,
+        hits: &mut Vec<usize>,
+        misses: &mut Vec<usize>,
+    ) -> usize {
+        let mut arriving = 0;
         let Layer { owned, entries, .. } = &mut self.layers[layer];
         for expert in ids.iter().map(|&id| id as usize).filter(|expert| owned.contains(expert)) {
             entries[expert].routes += 1;
@@ -90,6 +101,7 @@ impl Slots {
             entry.score += routes as f32 / tokens as f32 - entry.score / DECAY_STEPS as f32;
             match entry.slot {
                 _ if routes == 0 => {}
+                Some(slot) if std::mem::take(&mut self.slots[slot].is_guess) => arriving += 1,
                 Some(slot) => {
                     self.slots[slot].is_held = true;
                     hits.push(expert);
@@ -97,6 +109,7 @@ impl Slots {
                 None => misses.push(expert),
             }
         }
+        arriving
     }
 
     /// Gives an expert the slot of the least used one, and holds it. `None` while all are held.
@@ -110,6 +123,37 @@ impl Slots {
         }
         (slot.is_held, self.layers[layer].entries[expert].slot) = (true, Some(number));
         Some(slot.bytes.clone())
+    }
+
+    pub fn lacks(&self, layer: usize, expert: usize) -> bool {
+        self.layers[layer].owned.contains(&expert) && self.layers[layer].entries[expert].slot.is_none()
+    }
+
+    /// The most slots that a layer's guesses may hold.
+    pub fn room_for_guesses(&self, layer: usize) -> usize {
+        self.layers[layer].pool.len() / 4
+    }
+
+    pub fn mark_as_guess(&mut self, layer: usize, expert: usize) {
+        let slot = self.slot_of(layer, expert);
+        self.slots[slot].is_guess = true;
+    }
+
+    /// Whether an expert that has arrived was read for a guess alone.
+    pub fn take_guess_mark(&mut self, layer: usize, expert: usize) -> bool {
+        let slot = self.slot_of(layer, expert);
+        std::mem::take(&mut self.slots[slot].is_guess)
+    }
+
+    /// Empties the slots of the guesses, whose reads will never be answered.
+    pub fn forget_guesses(&mut self) {
+        for slot in 0..self.slots.len() {
+            if let Some((layer, expert)) =
+                self.slots[slot].holder.filter(|_| std::mem::take(&mut self.slots[slot].is_guess))
+            {
+                self.forget(layer, expert);
+            }
+        }
     }
 
     fn slot_of(&self, layer: usize, expert: usize) -> usize {

@@ -156,7 +156,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
     if backends.is_empty() {
         backends.push(Backend::Cpu);
         probe.fallbacks.iter().for_each(|fallback| tracing::info!("{fallback}"));
-        if let Some(device) = &probe.device {
+        if let Some(device) = probe.device() {
             backends.extend((bytes < device.free_bytes()? / 10 * 9).then_some(Backend::Gpu));
             backends.extend([Backend::Offload, Backend::Hybrid]);
         }
@@ -189,7 +189,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
         }
     }
     drop(progress);
-    let hardware = Hardware::new(&options, probe.device.as_ref().map(|device| device.info().name.as_str()))?;
+    let hardware = Hardware::new(&options, probe.device().map(|device| device.info().name.as_str()))?;
     let note = "* of these expert layers alone: an engine also runs attention and the other weights";
     let title = format!("{} layers of {}\n{note}", chosen.len(), probe.problems[0]);
     let (table, chart) = present(title, &bench.cases);
@@ -227,7 +227,7 @@ impl Bench<'_> {
     /// Every case of one instance.
     fn serve(&mut self, options: &Options, cache_rate: Option<f64>) -> Result<()> {
         let (arguments, setup) = (self.arguments, Setup::choose(self.model, options, None)?);
-        let (device, precision) = (setup.device.clone(), options.precision);
+        let (device, precision) = (setup.device().cloned(), options.precision);
         let hardware = Hardware::new(options, device.as_ref().map(|device| device.info().name.as_str()))?;
         let keys = setup.keys();
         let mut experts = Experts::assemble(setup, self.layers.clone(), &arguments.common.bundle(&keys, &hardware)?)?;

@@ -36,6 +36,6 @@ pub fn time_cpu(models: &Records, count: usize, setup: Setup, bundle: &Bundle) -
 
 /// It fails where the card has no room for a whole layer.
 pub fn time_gpu(setup: &Setup, bundle: &Bundle) -> Result<f64> {
-    let (device, problem) = (setup.device.as_ref().context("no GPU")?, &setup.problems[0]);
+    let (device, problem) = (setup.device().context("no GPU")?, &setup.problems[0]);
     ResidentLayer::new(device, &problem.layer, model_experts(&problem.layer)?)?.steps(1)?.time(bundle, problem)
 }

@@ -90,7 +90,7 @@ pub fn round_trips(kernels: &StepKernels, hidden: usize, wait: Wait, rounds: usi
     buffers.x.write(0, &vec![1f32; hidden])?;
     buffers.y.write(0, &vec![0f32; hidden])?;
     let step = buffers.step(1, 1);
-    let parts = Parts { hidden, sources: step.ids.address, gpu_rows: 0, balance: 0, outlook: 0 };
+    let parts = Parts { hidden, sources: step.ids.address, ..Parts::default() };
     // SAFETY: the buffers outlive the wait.
     let trip = |_| unsafe {
         handshake.publish(&stream, 0, &step, parts.sources)?;

@@ -93,8 +93,10 @@ class Experts:
         self.layers: dict[int, Layer] = {row["number"]: Layer(*(row[name] for name in names)) for row in rows}
         report = self.report()
         self.backend: str = report["backend"]
-        self._is_capturable = bool(report["gpu"] and report["gpu"]["capturable"])
-        self._device: int = options.get("device") or 0
+        self._is_capturable = all(gpu and gpu["capturable"] for gpu in [report["gpu"], *report["other_gpus"]])
+        devices = options.get("devices")
+        ordinals = [options.get("device") or 0] * len(self.layers) if devices is None else devices
+        self._devices: dict[int, int] = dict(zip(self.layers, ordinals, strict=True))
         # The step that was submitted last. The lock keeps it and the native state in step among threads.
         self._pending: Pending[Any] | None = None
         self._lock = threading.RLock()
@@ -159,7 +161,7 @@ class Experts:
         ids = _arrays.usable("ids", ids, _arrays.INTEGERS).reshape(-1)
         with self._lock:
             if _arrays.on_gpu(ids) and self.backend != "cpu":
-                self._native.start_prefetch(layer, _arrays.address(ids), len(ids), self._stream_of("ids", ids))
+                self._native.start_prefetch(layer, _arrays.address(ids), len(ids), self._stream_of(layer, "ids", ids))
             else:
                 self._settle()
                 self._native.prefetch(layer, [expert if 0 <= expert < 2**31 else -1 for expert in ids.tolist()])
@@ -191,9 +193,9 @@ class Experts:
         if layer not in self.layers:
             raise InputError(f"layer {layer} is not among the loaded expert layers {list(self.layers)}")
 
-    def _stream_of(self, name: str, tensor: Any) -> int:
-        if tensor.device.index != self._device:
-            raise InputError(f"{name} is on {tensor.device}, but the experts were loaded with device={self._device}")
+    def _stream_of(self, layer: int, name: str, tensor: Any) -> int:
+        if tensor.device.index != (device := self._devices[layer]):
+            raise InputError(f"{name} is on {tensor.device}, but the layer's experts were loaded with device={device}")
         import torch
 
         return int(torch.cuda.current_stream(tensor.device).cuda_stream)
@@ -227,7 +229,7 @@ class Experts:
         if not gpu:
             self._native.forward(layer, step, threads)
             return Pending(cast(Array, y))
-        native, stream = self._native, self._stream_of("x", x)
+        native, stream = self._native, self._stream_of(layer, "x", x)
         native.submit(layer, step, stream, wait)
         return Pending(cast(Array, y), None if wait else lambda: native.wait(stream), (x, ids, weights), self._lock)
 

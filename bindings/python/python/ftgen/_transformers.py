@@ -158,14 +158,18 @@ def replace_experts(model: Any) -> None:
         model.set_submodule(name, RoutedExperts(int(match[1]), down_weights, no_expert))
 
 
-def expert_device(model: Any) -> torch.device:
-    """Where the blocks around the experts run."""
-    names = [name for name, module in model.named_modules() if isinstance(module, RoutedExperts)]
-    blocks = [model.get_submodule(name.removesuffix(".experts")) for name in names]
-    cards = {weight.device for block in blocks for weight in block.parameters() if weight.is_cuda}
-    if len(cards) > 1:
-        raise Error("device_map spreads the layers over several GPUs, and ftgen's experts run on one")
-    return cards.pop() if cards else torch.device("cpu")
+def expert_cards(model: Any) -> list[int] | None:
+    """For each expert layer, the GPU that runs its block. A block on the CPU sends its steps to the first GPU."""
+    cards: dict[int, int | None] = {}
+    for name, module in model.named_modules():
+        if isinstance(module, RoutedExperts):
+            block = model.get_submodule(name.removesuffix(".experts"))
+            own = {weight.device.index for weight in block.parameters() if weight.device.type == "cuda"}
+            if len(own) > 1:
+                raise Error(f"device_map spreads the block around {name} over several GPUs")
+            cards[module.layer] = own.pop() if own else None
+    used = [card for card in cards.values() if card is not None]
+    return [used[0] if card is None else card for _, card in sorted(cards.items())] if used else None
 
 
 def attach(model: Any, experts: Experts, check_width: bool) -> None:

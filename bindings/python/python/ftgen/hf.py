@@ -30,7 +30,7 @@ def load(
     import torch
 
     from ftgen._checkpoint import Checkpoint
-    from ftgen._transformers import attach, expert_device, load_without_experts
+    from ftgen._transformers import attach, expert_cards, load_without_experts
 
     def take(names: tuple[str, ...]) -> dict[str, Any]:
         return {name: value for name in names if (value := options.pop(name, None)) is not None}
@@ -45,9 +45,8 @@ def load(
     if "device_map" not in keywords:
         on_gpu = options.get("backend") != "cpu" and torch.cuda.is_available()
         model = model.to(device if device is not None else "cuda" if on_gpu else "cpu")
-    place = expert_device(model)
-    if place.type == "cuda":
-        options["device"] = place.index
+    if cards := expert_cards(model):
+        options |= {"devices": cards} if len(set(cards)) > 1 else {"device": cards[0]}
     elif not {"threads", "cores", "rank"} & set(options):
         options.setdefault("openmp", True)  # torch's threads would else spin on the cores that ftgen's need
     experts = Experts(gguf or checkpoint.for_ftgen(), **options)

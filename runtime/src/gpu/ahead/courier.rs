@@ -170,12 +170,10 @@ impl Sideline for Rounds {
     fn run(&mut self, is_called: &(dyn Fn() -> bool + Sync)) {
         self.seen = self.courier.doorbell();
         if !self.serves_rows {
-            return self.courier.run();
+            self.courier.run();
         }
-        let (Some(order), host) = (self.courier.order(self.seen), &self.courier.host) else { return };
+        let Some(order) = self.courier.order(self.seen) else { return };
         let errand = (order.link_parts > 0).then(|| Arc::downgrade(&self.courier) as _);
-        if let Some(cpu) = host.cpu().as_mut() {
-            cpu.prepare(errand, &host.layers[order.layer], &order.for_cpu, &|| is_called() || self.is_due());
-        }
+        self.courier.host.prepare(errand, order.layer, &order.for_cpu, &|| is_called() || self.is_due());
     }
 }

@@ -140,6 +140,7 @@ impl LookAhead {
             owned: shape.owned.len() as u32,
             first_entry,
             record_bytes: shape.record_bytes as u32,
+            is_on_disk: self.host.is_on_disk().into(),
             spares: if own.is_pinned && cache.pool_of(layer).slots > 0 { self.courier.spares as u32 } else { 0 },
         }
     }

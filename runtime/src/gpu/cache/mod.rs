@@ -52,6 +52,8 @@ pub struct CachedLayer {
 #[derive(Clone, Copy, Debug)]
 pub struct Ensure {
     pub fetch: Fetch,
+    /// The most that there is room for on the way.
+    pub room: usize,
     /// An [`abi::Balance`] that picks the count, within the cap; or 0.
     pub balance: DevicePtr,
     pub clamp: bool,
@@ -65,7 +67,16 @@ pub struct Ensure {
 impl Ensure {
     pub fn new(fetch: Fetch) -> Self {
         let publish = PublishArguments::default();
-        Self { fetch, balance: 0, clamp: false, weights: false, stats: true, later_wave: false, publish }
+        Self {
+            fetch,
+            room: usize::MAX,
+            balance: 0,
+            clamp: false,
+            weights: false,
+            stats: true,
+            later_wave: false,
+            publish,
+        }
     }
 }
 
@@ -272,7 +283,7 @@ impl SlotCache {
             owned: shape.owned.len() as u32,
             first_entry,
             generation: pool.generation,
-            cap,
+            cap: how.room.min(cap as usize) as u32,
             fraction,
             lru: u32::from(self.policy == Policy::Lru),
             clamp: how.clamp.into(),

@@ -50,6 +50,8 @@ pub struct DeviceInfo {
     pub shared_bytes: u32,
     pub l2_bytes: usize,
     pub memory_bytes: usize,
+    /// Its memory is the system's.
+    pub integrated: bool,
     /// ftgen has not been tried on such hardware, so an executor checks its kernels before it serves.
     pub unproven: bool,
 }

@@ -103,7 +103,7 @@ impl Cached {
 
     /// `None` for a step that does not look ahead.
     fn ahead(&self, layer: usize, waves: usize) -> Option<Ahead<'_>> {
-        let suits = waves == 1 && matches!(self.misses(layer), Misses::Fetched(_) | Misses::Shared { .. });
+        let suits = waves == 1 && !matches!(self.misses(layer), Misses::Impossible);
         self.look_ahead.as_ref().filter(|_| suits)?.at(&self.slots.cache, layer)
     }
 
@@ -120,9 +120,10 @@ impl Cached {
             Misses::Impossible => (Ensure::new(Fetch::ALL), 1),
             Misses::Fetched(_) => in_waves_of(MOST_FETCHES as usize),
             Misses::Staged(staging) => in_waves_of(staging.records),
-            Misses::Shared { handshake, fetch, balance, .. } => {
+            Misses::Shared { handshake, staging, fetch, balance, .. } => {
                 let publish = handshake.arguments(layer, step, cache.cpu_ids.ptr());
-                (Ensure { balance, publish, ..Ensure::new(fetch) }, 1)
+                let room = staging.map_or(usize::MAX, |staging| staging.records);
+                (Ensure { room, balance, publish, ..Ensure::new(fetch) }, 1)
             }
         };
 
@@ -143,7 +144,9 @@ impl Cached {
                 Misses::Impossible => Ok(None),
                 Misses::Fetched(from) => Ok(Some(from)),
                 // SAFETY: ensure has just run with the staging buffer's cap.
-                Misses::Staged(staging) => unsafe { staging.stage(stream, layer, cache) }.map(Some),
+                Misses::Staged(staging) | Misses::Shared { staging: Some(staging), .. } => {
+                    unsafe { staging.stage(stream, layer, cache) }.map(Some)
+                }
                 Misses::Shared { from, .. } => Ok(from),
             };
             // SAFETY: the caller vouches for the step; every other address is of a buffer that `self` owns. Without a
@@ -170,8 +173,8 @@ impl Cached {
     /// `step` is what [`Self::submit`] returned.
     pub unsafe fn finish(&self, stream: &Stream, layer: usize, step: &DeviceStep) -> Result<()> {
         let (sources, gpu_rows) = (self.slots.cache.sources.ptr(), self.rows.ptr());
-        let parts = Parts { hidden: self.host.layers[layer].spec.hidden, sources, gpu_rows, balance: 0, outlook: 0 };
-        let spoiled = self.policy.spoiled_word().unwrap_or(0);
+        let (hidden, spoiled) = (self.host.layers[layer].spec.hidden, self.policy.spoiled_word().unwrap_or(0));
+        let parts = Parts { hidden, sources, gpu_rows, spoiled, ..Parts::default() };
         // SAFETY: the step was started on this stream, and its arrays are still valid.
         let combined = unsafe {
             match self.misses(layer) {
@@ -179,7 +182,7 @@ impl Cached {
                     let outlook = self.ahead(layer, 1).map_or(0, |ahead| ahead.outlook());
                     handshake.combine(stream, step, &Parts { balance, outlook, ..parts })
                 }
-                _ => self.kernels.combine(stream, step, &parts, CombineArguments { spoiled, ..Default::default() }),
+                _ => self.kernels.combine(stream, step, &parts, CombineArguments::default()),
             }
         };
         combined.inspect_err(|error| self.abandon(error))

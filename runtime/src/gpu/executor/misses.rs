@@ -6,20 +6,23 @@ use super::sharing::Sharing;
 use super::staging::Staging;
 use crate::gpu::ahead::{Courier, LookAhead, Rounds};
 use crate::gpu::cache::{Fetch, Source};
-use crate::gpu::driver::DevicePtr;
+use crate::gpu::driver::{DevicePtr, Registration};
 use crate::gpu::handshake::Handshake;
 use crate::gpu::handshake::proof::{self, Proved};
 use crate::gpu::host::Host;
 use crate::gpu::pinning::Pinned;
 use crate::gpu::step::StepKernels;
+use crate::memory::HostMemory;
 use crate::{Backend, Options, Policy, Result, Wait};
 
 pub struct MissPolicy {
     /// On `hybrid`.
     pub sharing: Option<Sharing>,
-    /// On `offload`, if some layers are not pinned.
+    /// With experts on disk, or on `offload` if some layers are not pinned.
     staging: Option<Staging>,
     pinned: Vec<Option<Arc<Pinned>>>,
+    /// The cache in RAM, where prompts are sent from. The registration is dropped first.
+    ram: Option<(Registration, Arc<HostMemory>)>,
     /// On `offload`, for its polling thread alone.
     forecasts: Option<Handshake>,
     /// Why some layers are not pinned.
@@ -35,8 +38,14 @@ pub enum Misses<'a> {
     Fetched(Source),
     /// All are fetched, once the CPU has copied them to pinned memory.
     Staged(&'a Staging),
-    /// Some are fetched, if the layer is pinned, and the CPU computes the others.
-    Shared { handshake: &'a Handshake, from: Option<Source>, fetch: Fetch, balance: DevicePtr },
+    /// Some are fetched, if the layer is pinned or staged, and the CPU computes the others.
+    Shared {
+        handshake: &'a Handshake,
+        from: Option<Source>,
+        staging: Option<&'a Staging>,
+        fetch: Fetch,
+        balance: DevicePtr,
+    },
 }
 
 impl MissPolicy {
@@ -45,18 +54,27 @@ impl MissPolicy {
         // The handshake's few pages are pinned before the weights can use up a quota.
         let mut proved = proof::choose(kernels, (options.backend == Backend::Hybrid).then_some(options.wait))?;
         let sharing = proved.wait.map(|wait| Sharing::new(kernels, host, kinds, wait, options)).transpose()?;
-        let mut policy = Self { sharing, staging: None, pinned: Vec::new(), forecasts: None, note: None };
+        let mut policy = Self { sharing, staging: None, pinned: Vec::new(), ram: None, forecasts: None, note: None };
         let mut refusals = Vec::new();
         for layer in 0..host.layers.len() {
-            policy.pinned.push(host.pin(layer, kernels).map_err(|error| refusals.push(error)).ok());
+            let pinned =
+                (!host.is_on_disk()).then(|| host.pin(layer, kernels).map_err(|error| refusals.push(error)).ok());
+            policy.pinned.push(pinned.flatten());
         }
-        let Some(refusal) = refusals.first() else { return Ok((policy, proved)) };
-
-        policy.give_some_back();
-        if policy.sharing.is_none() {
-            proved = proof::choose(kernels, Some(options.wait))?;
+        if !refusals.is_empty() {
+            policy.give_some_back();
+        }
+        if host.is_on_disk() || (policy.sharing.is_none() && !refusals.is_empty()) {
+            if policy.sharing.is_none() {
+                proved = proof::choose(kernels, Some(options.wait))?;
+            }
             policy.staging = Some(Staging::new(kernels, host, proved.wait.unwrap_or_default(), options)?);
         }
+        if let Some(memory) = host.disk().map(|disk| disk.memory()) {
+            // SAFETY: the memory outlives the registration. Copies work without one too, only slower.
+            policy.ram = unsafe { kernels.device.register(&memory) }.ok().map(|registration| (registration, memory));
+        }
+        let Some(refusal) = refusals.first() else { return Ok((policy, proved)) };
         let (count, all) = (policy.pinned.iter().filter(|layer| layer.is_none()).count(), policy.pinned.len());
         let fate = if policy.staging.is_some() { "go through a staging buffer" } else { "run on the CPU" };
         policy.note = Some(format!("{count} of {all} layers are not pinned, so their misses {fate} ({refusal})"));
@@ -107,8 +125,10 @@ impl MissPolicy {
     pub fn of(&self, layer: usize) -> Misses<'_> {
         let from = self.pinned[layer].as_ref().map(|pinned| Source::Records(pinned.address()));
         if let Some(sharing) = &self.sharing {
-            let (fetch, balance) = if from.is_some() { sharing.split(layer) } else { (Fetch::AtMost(0), 0) };
-            return Misses::Shared { handshake: &sharing.handshake, from, fetch, balance };
+            let staging = self.staging.as_ref();
+            let (fetch, balance) =
+                if from.is_some() || staging.is_some() { sharing.split(layer) } else { (Fetch::AtMost(0), 0) };
+            return Misses::Shared { handshake: &sharing.handshake, from, staging, fetch, balance };
         }
         from.map_or_else(
             || Misses::Staged(self.staging.as_ref().expect("an unpinned layer is staged")),
@@ -128,7 +148,8 @@ impl MissPolicy {
 
     pub fn pinned_bytes(&self) -> usize {
         let records = self.pinned.iter().flatten().map(|layer| layer.records.bytes().len());
-        records.chain(self.staging.iter().map(|staging| staging.buffer.bytes())).sum()
+        let ram = self.ram.iter().map(|(_, memory)| memory.size());
+        records.chain(ram).chain(self.staging.iter().map(|staging| staging.buffer.bytes())).sum()
     }
 
     /// The failure of the CPU's end, if it has failed.

@@ -7,6 +7,7 @@ mod order;
 mod packing;
 mod prompts;
 mod report;
+mod resident;
 mod self_check;
 mod sharing;
 mod slots;
@@ -21,6 +22,7 @@ use packing::PackedRoutes;
 use prompts::Prompts;
 pub use prompts::most_overhead_bytes;
 pub use report::GpuReport;
+use resident::Resident;
 
 use super::buffers::StepBuffers;
 use super::cache::sizing::CacheSize;
@@ -28,12 +30,10 @@ use super::decode::DecodeKernels;
 use super::driver::{Buffer, Device, Stream};
 use super::handshake::proof::{self, Proved};
 use super::host::{Host, no_cpu};
-use super::pinning;
-use super::prefill::{CpuLayer, NextLayer};
 use super::step::StepKernels;
 use crate::bundle::Problem;
+use crate::cpu::CpuExecutor;
 use crate::cpu::placement::Placement;
-use crate::cpu::{CpuExecutor, Output};
 use crate::step::ExpertWork;
 use crate::store::Records;
 use crate::{Backend, Bundle, DeviceStep, Error, HostStep, Options, Result, Step};
@@ -62,8 +62,7 @@ pub struct GpuExecutor {
 }
 
 enum Weights {
-    /// Each layer's owned records.
-    Resident(Vec<Buffer>),
+    Resident(Vec<Resident>),
     Cached(Box<Cached>),
 }
 
@@ -127,8 +126,10 @@ impl GpuExecutor {
         let packed = PackedRoutes::new(device)?;
 
         let (weights, proved) = if options.backend == Backend::Gpu {
-            let buffers = host.layers.iter().map(|records| pinning::upload(device, records)).collect::<Result<_>>()?;
-            (Weights::Resident(buffers), proof::choose(&kernels, None)?)
+            let ((layers, note), mut proved) =
+                (Resident::load(&kernels, host, options)?, proof::choose(&kernels, None)?);
+            proved.fallbacks.extend(note);
+            (Weights::Resident(layers), proved)
         } else {
             let (cached, proved) = Cached::new(&kernels, host, &kinds, options)?;
             (Weights::Cached(Box::new(cached)), proved)
@@ -175,9 +176,7 @@ impl GpuExecutor {
     ///
     /// As for [`Self::submit`].
     pub unsafe fn submit_strided(&mut self, layer: usize, step: &Step, stream: &Stream) -> Result<()> {
-        if self.submitted.is_some() {
-            return Err(Error::Input("the previous step was submitted but not finished".into()));
-        }
+        self.check_is_finished()?;
         self.check()?;
         step.check_for_gpu(self.records(layer)?.spec.hidden)?;
         self.proved.admit(stream)?;
@@ -194,6 +193,11 @@ impl GpuExecutor {
         let rest = started.inspect_err(|_| drop(self.order.end(stream)))?;
         self.submitted = Some(Submitted { layer, stream: stream.raw(), rest });
         Ok(())
+    }
+
+    pub fn check_is_finished(&self) -> Result<()> {
+        let unfinished = |_| Err(Error::Input("the previous step was submitted but not finished".into()));
+        self.submitted.as_ref().map_or(Ok(()), unfinished)
     }
 
     /// Chunks of like size leave no short one, which would take other kernels than the rest.
@@ -223,10 +227,10 @@ impl GpuExecutor {
                 _ if step.top_k == 0 => {
                     stream.fill(step.y.address, 0, step.tokens * records.spec.hidden * step.y.dtype.bytes())?;
                 }
-                (Weights::Resident(buffers), prompts) => {
+                (Weights::Resident(layers), prompts) => {
                     let work = ExpertWork {
                         step: *step,
-                        records: buffers[layer].ptr(),
+                        records: layers[layer].address(),
                         present: records.owned.clone(),
                         id_limit: records.spec.experts,
                         fault: self.kernels.fault_word(),
@@ -242,16 +246,7 @@ impl GpuExecutor {
                     // slot, or a worker holding the CPU.
                     stream.synchronize()?;
                     cached.check()?;
-                    let mut on_cpu = |step: &HostStep, y: &mut [f32]| self.host.compute(layer, step, Output::Tokens(y));
-                    let cpu = cached.policy.sharing.is_some().then_some(&mut on_cpu as CpuLayer);
-                    let next = |records: &Arc<Records>| {
-                        cached
-                            .slots
-                            .resident(layer + 1)
-                            .map(|resident| NextLayer { records: records.clone(), resident })
-                    };
-                    prompts.expect(self.host.layers.get(layer + 1).map(next).transpose()?);
-                    prompts.stream(stream, kind, records, &cached.slots.resident(layer)?, step, cpu)?;
+                    prompts.stream(stream, (kind, layer), &self.host, cached, step)?;
                 }
                 (Weights::Cached(cached), _) => return cached.submit(stream, layer, step, &self.decode[kind]),
             }
@@ -323,9 +318,9 @@ impl GpuExecutor {
         self.cached()?.slots.resize(size)
     }
 
-    /// Writes how often each expert has been routed to, for [`Options::usage`].
-    pub fn save_usage(&mut self, output: ftgen_core::output::Output) -> Result<()> {
-        super::cache::usage::write(output, self.cached()?.slots.uses()?)
+    /// How often each layer's experts have been routed to, for [`Options::usage`].
+    pub fn uses(&mut self) -> Result<Vec<Vec<u64>>> {
+        self.cached()?.slots.uses()
     }
 
     /// Starts the self-tuning split from a measured share of the misses for the link.

@@ -2,12 +2,15 @@
 
 use std::sync::Arc;
 
+use super::cached::Cached;
 use crate::bundle::Problem;
-use crate::gpu::driver::{Buffer, Device, DevicePtr, Stream};
+use crate::cpu::Output;
+use crate::gpu::driver::{Buffer, Device, Stream};
+use crate::gpu::host::Host;
 use crate::gpu::prefill::{CpuLayer, MOST_WORKSPACE_BYTES, NextLayer, PrefillKernels, StreamedLayer, Streamer};
 use crate::step::ExpertWork;
 use crate::store::Records;
-use crate::{Backend, Bundle, DeviceStep, Error, Options, Result};
+use crate::{Backend, Bundle, DeviceStep, Error, HostStep, Options, Result};
 
 /// The default workspace runs this many tokens as one chunk, within a bound and a share of the card's memory.
 const USUAL_TOKENS: usize = 16_384;
@@ -74,27 +77,31 @@ impl Prompts {
         unsafe { self.kinds[kind].enqueue(stream, work, (&self.workspace).into()) }
     }
 
-    pub fn expect(&mut self, next: Option<NextLayer>) {
-        self.streamer.as_mut().expect("a cached backend has one").expect(next);
-    }
-
-    /// Runs a layer whose records are on the host, apart from the `resident` ones.
+    /// Runs a layer whose records are on the host, apart from those in the cache.
     ///
     /// # Safety
     ///
-    /// As for `GpuExecutor::submit`; the resident records change only in later steps.
+    /// As for `GpuExecutor::submit`; no earlier step is running.
     pub unsafe fn stream(
         &mut self,
         stream: &Stream,
-        kind: usize,
-        records: &Records,
-        resident: &[DevicePtr],
+        (kind, layer): (usize, usize),
+        host: &Host,
+        cached: &Cached,
         step: &DeviceStep,
-        cpu: Option<CpuLayer>,
     ) -> Result<()> {
-        let layer = StreamedLayer { kernels: &self.kinds[kind], records, resident };
         let streamer = self.streamer.as_mut().expect("a cached backend has one");
-        // SAFETY: the caller vouches for the step and the records; the workspace is ours.
+        let next = |records: &Arc<Records>| {
+            cached.slots.resident(layer + 1).map(|resident| NextLayer { records: records.clone(), resident })
+        };
+        // The disk is far slower than the link, so the CPU could take nothing off it, and a wrong guess would be dear.
+        let disk = host.is_on_disk().then_some((host, layer));
+        streamer.expect(host.layers.get(layer + 1).filter(|_| disk.is_none()).map(next).transpose()?);
+        let mut on_cpu = |step: &HostStep, y: &mut [f32]| host.compute(layer, step, Output::Tokens(y));
+        let cpu = (cached.policy.sharing.is_some() && disk.is_none()).then_some(&mut on_cpu as CpuLayer);
+        let (records, resident) = (&host.layers[layer], &cached.slots.resident(layer)?);
+        let layer = StreamedLayer { kernels: &self.kinds[kind], records, resident, disk };
+        // SAFETY: the caller vouches for the step, and the cache changes only in later ones; the workspace is ours.
         unsafe { streamer.run(stream, layer, step, (&self.workspace).into(), cpu) }.map(drop)
     }
 }

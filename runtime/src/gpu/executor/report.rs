@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use super::{GpuExecutor, Weights};
+use super::{GpuExecutor, Resident, Weights};
 use crate::gpu::ahead::LookAheadReport;
 use crate::gpu::step::abi::Stats;
 use crate::{Result, Wait};
@@ -21,7 +21,7 @@ pub struct GpuReport {
     pub workspace_bytes: usize,
     /// The largest batch that takes the decode kernels.
     pub max_decode_tokens: usize,
-    /// Host memory that is pinned for fetching.
+    /// Host memory that is pinned for the GPU to read.
     pub pinned_bytes: usize,
     /// The share of the routed experts that were resident.
     pub hit_rate: Option<f64>,
@@ -47,9 +47,10 @@ impl GpuExecutor {
     pub fn report(&self) -> Result<GpuReport> {
         let (mut fallbacks, mut look_ahead) = (self.proved.fallbacks.clone(), None);
         let (slots, cache_bytes, pinned_bytes, stats) = match &self.weights {
-            Weights::Resident(buffers) => {
+            Weights::Resident(layers) => {
                 let slots = self.host.layers.iter().map(|records| records.owned.len()).collect();
-                (slots, buffers.iter().map(|buffer| buffer.bytes()).sum(), 0, vec![Stats::default()])
+                let (copied, in_place): (Vec<_>, Vec<_>) = layers.iter().map(Resident::bytes).unzip();
+                (slots, copied.iter().sum(), in_place.iter().sum(), vec![Stats::default()])
             }
             Weights::Cached(cached) => {
                 let (cache, policy) = (&cached.slots.cache, &cached.policy);

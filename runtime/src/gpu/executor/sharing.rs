@@ -18,6 +18,8 @@ use crate::{Options, Result, Wait};
 const JOINT_RATE: f64 = 100.0;
 const LINK_SHARE: f64 = 0.35;
 const FIXED_NS: f32 = 9000.0;
+/// With experts on disk, the two sides take turns on it, so the link only gets enough to keep the cache current.
+const DISK_FRACTION: f32 = 0.2;
 
 pub struct Sharing {
     pub handshake: Handshake,
@@ -39,7 +41,8 @@ impl Sharing {
     ) -> Result<Self> {
         let specs = || host.layers.iter().map(|layer| &layer.spec);
         let (capacity, hidden) = (Capacity::of(specs(), options.max_decode_tokens), specs().map(|spec| spec.hidden));
-        let (served, mut seat) = (host.clone(), host.cpu().as_ref().map(|cpu| cpu.callers_seat()));
+        let (served, mut seat) =
+            (host.clone(), host.cpu().as_mut().map(|cpu| cpu.executor().seating().cpus[0].clone()));
         let compute = move |Request { layer, step, rows }: Request| {
             if let Some(cpus) = seat.take() {
                 bind_thread(&cpus);
@@ -49,7 +52,7 @@ impl Sharing {
         let sharing = Self {
             handshake: Handshake::for_rows(kernels, capacity, hidden.collect(), wait, options.deadline(), compute)?,
             host: host.clone(),
-            fraction: options.fetch_fraction,
+            fraction: options.fetch_fraction.or(host.is_on_disk().then_some(DISK_FRACTION)),
             balances: kernels.device.zeroed(kinds.len() * size_of::<Balance>())?,
             kinds: kinds.to_vec(),
         };

@@ -1,10 +1,11 @@
 //! The slot cache of a host's layers: how large it is, and what it starts with.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use crate::gpu::cache::sizing::{self, CacheSize};
-use crate::gpu::cache::{CachedLayer, SlotCache, usage};
-use crate::gpu::driver::{Device, DevicePtr, Transfer};
+use crate::gpu::cache::{CachedLayer, Expert, SlotCache, usage};
+use crate::gpu::driver::{Device, DevicePtr, Stream, Transfer};
 use crate::gpu::host::Host;
 use crate::gpu::step::StepKernels;
 use crate::store::Records;
@@ -24,8 +25,9 @@ impl Slots {
     pub fn new(kernels: &StepKernels, host: &Arc<Host>, routes: usize, options: &Options) -> Result<Self> {
         let mut cache = SlotCache::new(kernels, options.policy, cached_layers(&host.layers, options.pools), routes)?;
         if let Some(path) = &options.usage {
-            for (layer, uses) in usage::read(path, &cache.layers)?.iter().enumerate() {
-                cache.remember(layer, uses, host.layers[layer].spec.top_k)?;
+            let uses = usage::read(path, host.all_layers().iter().map(|layer| layer.owned.len()))?;
+            for (layer, &index) in host.indices.iter().enumerate() {
+                cache.remember(layer, &uses[index], host.layers[layer].spec.top_k)?;
             }
         }
         let needs_slots = options.backend != Backend::Hybrid;
@@ -45,21 +47,29 @@ impl Slots {
                 self.note = Some("the cache is larger than was asked: offload needs a slot in each pool".into());
             }
             self.cache.assign(number, residents.len().max(needs_slot.into()), residents)?;
-            let pool = &self.cache.pools[number];
-            let copied = residents.iter().enumerate().try_for_each(|(slot, &(layer, expert))| {
-                let from = self.host.layers[layer].bytes()[expert * pool.record_bytes..].as_ptr();
-                // SAFETY: a slot holds a record, and both outlive the wait.
-                unsafe {
-                    stream.copy(
-                        Transfer::ToDevice { to: pool.records.at(slot * pool.record_bytes), from },
-                        pool.record_bytes,
-                    )
-                }
-            });
-            if let Err(error) = stream.synchronize().and(copied) {
+            if let Err(error) = self.fill(number, residents, &stream) {
                 self.cache.assign(number, 0, &[])?;
-                return Err(error.into());
+                return Err(error);
             }
+        }
+        Ok(())
+    }
+
+    /// Copies each of the residents to the slot of its number.
+    fn fill(&self, pool: usize, residents: &[Expert], stream: &Stream) -> Result<()> {
+        let (pool, mut slots) = (&self.cache.pools[pool], vec![BTreeMap::new(); self.host.layers.len()]);
+        residents.iter().enumerate().for_each(|(slot, &(layer, expert))| _ = slots[layer].insert(expert, slot));
+        for (layer, slots) in slots.iter().enumerate().filter(|(_, slots)| !slots.is_empty()) {
+            // A cache in RAM need not keep them, so they count for next to nothing there.
+            self.host.read(layer, &Vec::from_iter(slots.keys().copied()), usize::MAX, |records| {
+                let copied = records.iter().try_for_each(|(expert, record)| {
+                    let transfer =
+                        Transfer::ToDevice { to: pool.records.at(slots[expert] * record.len()), from: record.as_ptr() };
+                    // SAFETY: a slot holds a record, and both outlive the wait.
+                    unsafe { stream.copy(transfer, record.len()) }
+                });
+                Ok(stream.synchronize().and(copied)?)
+            })?;
         }
         Ok(())
     }

@@ -1,4 +1,4 @@
-//! Fetches from layers that could not be pinned: the CPU first copies the chosen records to a small pinned buffer.
+//! Fetches from layers that are on disk, or could not be pinned: the CPU first copies the chosen records to a small pinned buffer.
 
 use std::sync::{Arc, Mutex};
 
@@ -10,7 +10,7 @@ use crate::gpu::host::Host;
 use crate::gpu::step::StepKernels;
 use crate::gpu::step::abi::MOST_FETCHES;
 use crate::store::Records;
-use crate::{Options, Result, Wait};
+use crate::{Backend, Options, Result, Wait};
 
 /// The buffer's size, unless one record is larger.
 const MOST_BYTES: usize = 64 << 20;
@@ -35,14 +35,23 @@ impl Staging {
                 buffer => break Arc::new(buffer?),
             }
         };
-        let mut copiers = Pool::new(&Placement::from(options))?;
+        let mut copiers =
+            (options.backend != Backend::Hybrid).then(|| Pool::new(&Placement::from(options))).transpose()?;
         let (target, layers, host) = (buffer.clone(), host.layers.len(), host.clone());
         let stage = move |StagingRequest { layer, fetches }: StagingRequest| {
-            let layer = &host.layers[layer];
+            let each = host.layers[layer].layout.bytes;
             // SAFETY: ensure lists no more than the buffer holds, and the GPU reads it only after the answer.
-            let staged = unsafe { std::slice::from_raw_parts_mut(target.host(), fetches.len() * layer.layout.bytes) };
-            let records = fetches.iter().map(|&[expert, _slot]| layer.record(layer.owned.start + expert as usize));
-            copy_together(&mut copiers, staged.chunks_mut(layer.layout.bytes).zip(records))
+            let staged = unsafe { std::slice::from_raw_parts_mut(target.host(), fetches.len() * each) };
+            let experts: Vec<_> = fetches.iter().map(|&[expert, _slot]| expert as usize).collect();
+            if experts.is_empty() {
+                return Ok(());
+            }
+            host.read(layer, &experts, 1, |arrived| {
+                let record = |expert| arrived.iter().find(|(own, _)| own == expert).map(|&(_, record)| record);
+                let moves =
+                    staged.chunks_mut(each).zip(&experts).filter_map(|(to, expert)| Some((to, record(expert)?)));
+                host.on_threads(copiers.as_mut(), |pool| copy_together(pool, moves))
+            })
         };
         let handshake = Handshake::for_staging(kernels, records, layers, wait, options.deadline(), stage)?;
         Ok(Self { handshake, buffer, records })

@@ -63,7 +63,7 @@ fn prove(kernels: &StepKernels, wait: Option<Wait>, captured: bool) -> Result<()
     let (buffers, gpu_rows) = (StepBuffers::new(device, HIDDEN, 2)?, device.zeroed(8 * HIDDEN)?);
     let (step, sources) = (buffers.step(1, 2), device.upload(&[FROM_GPU as i32, -1])?);
     buffers.weights.write(0, &[1f32, 3.0])?;
-    let parts = Parts { hidden: HIDDEN, sources: sources.ptr(), gpu_rows: gpu_rows.ptr(), balance: 0, outlook: 0 };
+    let parts = Parts { hidden: HIDDEN, sources: sources.ptr(), gpu_rows: gpu_rows.ptr(), ..Parts::default() };
 
     let capacity = Capacity { tokens: 1, routes: 2, hidden: HIDDEN };
     let start = |wait| Handshake::for_rows(kernels, capacity, vec![HIDDEN], wait, DEADLINE, answer_late);

@@ -11,6 +11,7 @@ use super::ahead::{Lookahead, NextLayer};
 use super::split::{CpuShare, Rates};
 use super::{PrefillKernels, Wave, Workspace};
 use crate::gpu::driver::{Buffer, Device, DevicePtr, Event, Stream, Transfer};
+use crate::gpu::host::Host;
 use crate::step::{self, ExpertWork, bad_id};
 use crate::store::Records;
 use crate::{DeviceArray, DeviceStep, Dtype, Error, HostStep, Result};
@@ -26,6 +27,8 @@ pub struct StreamedLayer<'a> {
     pub records: &'a Records,
     /// For each owned expert, its record's address on the card, or 0.
     pub resident: &'a [DevicePtr],
+    /// Where the records come from if they are on disk, and the layer's index there.
+    pub disk: Option<(&'a Host, usize)>,
 }
 
 /// What became of the routed experts.
@@ -258,24 +261,34 @@ impl Streamer {
         }
     }
 
+    /// Copies a wave's misses to their places in `to`, which has room for the wave.
+    unsafe fn send_wave(&self, span: &Span, wave: &[usize], to: &Buffer) -> Result<()> {
+        let (StreamedLayer { records, resident, disk, .. }, each) = (span.layer, span.layer.records.layout.bytes);
+        let copy = |expert: usize, from: &[u8]| {
+            let to = to.at(wave.partition_point(|&other| other < expert) * each);
+            // SAFETY: the caller vouches for the room. Records stay, and those from disk are waited for below.
+            unsafe { self.copies.copy(Transfer::ToDevice { to, from: from.as_ptr() }, from.len()) }
+        };
+        let misses: Vec<_> = wave.iter().copied().filter(|&expert| resident[expert] == 0).collect();
+        let Some((host, layer)) = disk else {
+            // Neighbouring misses make one copy, which the link carries faster than several.
+            let mut runs = misses.chunk_by(|a, b| a + 1 == *b);
+            return Ok(runs.try_for_each(|run| copy(run[0], &records.bytes()[run[0] * each..][..run.len() * each]))?);
+        };
+        host.read(layer, &misses, span.step.tokens, |arrived| {
+            let copied = arrived.iter().try_for_each(|&(expert, record)| copy(expert, record));
+            Ok(self.copies.synchronize().and(copied)?)
+        })
+    }
+
     unsafe fn enqueue_waves(&self, stream: &Stream, span: &Span, waves: &[&[usize]], ends_in_y: bool) -> Result<()> {
-        let StreamedLayer { records, resident, .. } = span.layer;
         let sums = DeviceArray { address: span.sums, dtype: Dtype::F32 };
         stream.record(&self.link_marks[0])?;
         for (number, (&wave, half)) in waves.iter().zip(self.halves.iter().cycle()).enumerate() {
             let last = number + 1 == waves.len();
             self.copies.wait(&half.consumed)?;
-            // Neighbouring misses make one copy, which the link carries faster than several.
-            let mut to = half.records.ptr();
-            for run in wave.chunk_by(|&a, &b| a + 1 == b && resident[a] == 0 && resident[b] == 0) {
-                let (from, bytes) =
-                    (&records.bytes()[run[0] * records.layout.bytes..], run.len() * records.layout.bytes);
-                if resident[run[0]] == 0 {
-                    // SAFETY: the half has room for a wave, and its last reader has ended.
-                    unsafe { self.copies.copy(Transfer::ToDevice { to, from: from.as_ptr() }, bytes) }?;
-                }
-                to += bytes as u64;
-            }
+            // SAFETY: the half has room for a wave, and its last reader has ended.
+            unsafe { self.send_wave(span, wave, &half.records) }?;
             if last {
                 self.copies.record(&self.link_marks[1])?;
             }

@@ -32,7 +32,7 @@ pub struct StepKernels {
 }
 
 /// Where combine finds each route's row.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Parts {
     pub hidden: usize,
     /// An i32 per route: an expert if the row is the CPU's, [`abi::FROM_GPU`], or -1 if there is none.
@@ -43,6 +43,8 @@ pub struct Parts {
     pub balance: DevicePtr,
     /// The [`Outlook`] of a step that looks ahead, or 0.
     pub outlook: DevicePtr,
+    /// A word that makes the whole output NaN if it is set, or 0.
+    pub spoiled: DevicePtr,
 }
 
 #[allow(clippy::missing_safety_doc)]
@@ -123,6 +125,7 @@ impl StepKernels {
             sources: parts.sources,
             y: step.y.address,
             balance: parts.balance,
+            spoiled: parts.spoiled,
             y_dtype: step.y.dtype as u32,
             tokens: step.tokens as u32,
             top_k: step.top_k as u32,

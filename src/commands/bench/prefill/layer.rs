@@ -97,7 +97,7 @@ pub fn streamed(device: &Device, bundle: &Bundle, problem: &Problem, tokens: usi
     let _pinned = unsafe { device.register(records.bytes()) }?;
     let (kernels, inputs, workspace) = load(device, bundle, problem, &batch, 8 * tokens * spec.hidden + (1 << 20))?;
     let mut streamer = Streamer::new(device, Streamer::STAGING_BYTES.max(2 * records.layout.bytes))?;
-    let layer = StreamedLayer { kernels: &kernels, records: &records, resident: &vec![0; spec.experts] };
+    let layer = StreamedLayer { kernels: &kernels, records: &records, resident: &vec![0; spec.experts], disk: None };
     let mut pass = || {
         for _ in 0..STREAMED_LAYERS {
             // SAFETY: everything outlives the wait below.

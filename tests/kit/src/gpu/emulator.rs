@@ -164,6 +164,8 @@ impl Emulator {
             shared_bytes: shared_kib << 10,
             l2_bytes: 1 << 20,
             memory_bytes: 16 << 30,
+            // Strix Halo and DGX Spark.
+            integrated: matches!(architecture, "gfx1151" | "sm_121"),
             unproven: false,
         };
         let emulator = Self { info, state: Mutex::default(), failure: Arc::default() };

@@ -162,6 +162,7 @@ impl MockHip {
             "hipDeviceGetAttribute" => put(
                 a,
                 match b as u32 {
+                    16 => info.integrated.into(),
                     19 => info.l2_bytes as u32,
                     63 => info.multiprocessors,
                     74 => info.shared_bytes,

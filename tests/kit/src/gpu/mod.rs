@@ -31,6 +31,20 @@ impl Card {
         Self { device: Device::open(0).unwrap_or_else(|error| panic!("{error}")), emulator: None }
     }
 
+    /// NVIDIA's card 0 once more, as another card would be: with memory, modules and streams of its own.
+    pub fn hardware_in_a_new_context() -> Self {
+        // SAFETY: the functions have these signatures, and `Self::hardware` has loaded and started the driver.
+        unsafe {
+            let (driver, mut context) = (libloading::Library::new("libcuda.so.1").unwrap(), 0usize);
+            let create = driver.get::<unsafe extern "C" fn(*mut usize, u32, i32) -> i32>("cuCtxCreate_v2").unwrap();
+            let pop = driver.get::<unsafe extern "C" fn(*mut usize) -> i32>("cuCtxPopCurrent_v2").unwrap();
+            assert_eq!(create(&mut context, 0, 0), 0);
+            let device = Device::current().unwrap();
+            assert_eq!(pop(&mut context), 0);
+            Self { device, emulator: None }
+        }
+    }
+
     pub fn device(&self) -> &Device {
         &self.device
     }
@@ -60,7 +74,7 @@ impl Card {
     }
 
     pub fn setup(&self, model: &Model, options: &Options) -> Setup {
-        Setup::choose_on(|| Ok(self.device.clone()), model, options, None).unwrap_or_else(|error| panic!("{error}"))
+        Setup::choose_on(|_| Ok(self.device.clone()), model, options, None).unwrap_or_else(|error| panic!("{error}"))
     }
 
     /// Default schedules. GPU units hold only their source, which the card compiles when it loads them.

@@ -41,10 +41,11 @@ pub fn open(index: Option<usize>) -> DriverResult<Device> {
 
 impl Flavor for Cuda {
     const COHERENT: u32 = 0;
-    const ATTRIBUTES: [u32; 3] = [
+    const ATTRIBUTES: [u32; 4] = [
         Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT as u32,
         Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN as u32,
         Attribute::CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE as u32,
+        Attribute::CU_DEVICE_ATTRIBUTE_INTEGRATED as u32,
     ];
 
     fn enter(&self, api: &Api) -> DriverResult<Option<i32>> {

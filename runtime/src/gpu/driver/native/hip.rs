@@ -20,6 +20,7 @@ constants! {
     MULTIPROCESSORS: u32 = 63, "hipDeviceAttributeMultiprocessorCount";
     SHARED_PER_BLOCK: u32 = 74, "hipDeviceAttributeMaxSharedMemoryPerBlock";
     L2_BYTES: u32 = 19, "hipDeviceAttributeL2CacheSize";
+    INTEGRATED: u32 = 16, "hipDeviceAttributeIntegrated";
     CAN_WAIT_VALUE: u32 = 10013, "hipDeviceAttributeCanUseStreamWaitValue";
     PROPERTIES_BYTES: usize = 1472, "sizeof(hipDeviceProp_tR0600)";
     ARCHITECTURE_AT: usize = 1160, "offsetof(hipDeviceProp_tR0600, gcnArchName)";
@@ -190,7 +191,7 @@ unsafe fn splice(api: &Api, stream: Raw, operation: WordOperation) -> DriverResu
 
 impl Flavor for Hip {
     const COHERENT: u32 = HOST_COHERENT;
-    const ATTRIBUTES: [u32; 3] = [MULTIPROCESSORS, SHARED_PER_BLOCK, L2_BYTES];
+    const ATTRIBUTES: [u32; 4] = [MULTIPROCESSORS, SHARED_PER_BLOCK, L2_BYTES, INTEGRATED];
 
     fn enter(&self, api: &Api) -> DriverResult<Option<i32>> {
         // SAFETY: the one pointer is to a local.

@@ -30,8 +30,8 @@ enum WordOperation {
 trait Flavor: Send + Sync {
     /// Added to the flags of pinned allocations.
     const COHERENT: u32;
-    /// The numbers of the attributes for multiprocessors, shared memory per block, and L2.
-    const ATTRIBUTES: [u32; 3];
+    /// The numbers of the attributes for multiprocessors, shared memory per block, L2, and being integrated.
+    const ATTRIBUTES: [u32; 4];
 
     /// Makes the card current on this thread. Returns what `leave` needs, if there is anything to undo.
     fn enter(&self, api: &Api) -> DriverResult<Option<i32>>;
@@ -97,7 +97,8 @@ fn text(bytes: &[u8]) -> String {
 impl<F: Flavor> Native<F> {
     fn new(api: Api, flavor: F, device: i32, architecture: &str) -> DriverResult<Self> {
         let target = Target::parse(architecture).map_err(|error| DriverError::new("the card is unsupported", error))?;
-        let [multiprocessors, shared_bytes, l2_bytes] = F::ATTRIBUTES.map(|number| attribute(&api, number, device));
+        let [multiprocessors, shared_bytes, l2_bytes, integrated] =
+            F::ATTRIBUTES.map(|number| attribute(&api, number, device));
         let mut name = [0u8; 256];
         // SAFETY: the pointers are to locals of the stated sizes.
         let (driver_version, memory_bytes) = unsafe {
@@ -113,6 +114,7 @@ impl<F: Flavor> Native<F> {
             shared_bytes: shared_bytes?,
             l2_bytes: l2_bytes? as usize,
             memory_bytes,
+            integrated: integrated.is_ok_and(|integrated| integrated != 0),
         };
         Ok(Self { api, flavor, info })
     }
