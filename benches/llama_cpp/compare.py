@@ -34,6 +34,8 @@ class Arm:
     settings: dict[str, float]
     ftgen: list[str] | None = None
     rates: dict[str, list[float]] = field(default_factory=dict)
+    # The share of the routes that looking ahead had guessed.
+    recall: float | None = None
 
 
 def cpu_arms(threads: int) -> list[Arm]:
@@ -52,9 +54,10 @@ def gpu_arms(model: Path, geometry: models.Geometry, threads: int, cached: float
 
 
 def measure(arms: list[Arm], model: Path, environment: dict[str, str], arguments: argparse.Namespace) -> None:
-    program, running = driver.build(arguments.llama), []
+    program, running, report = driver.build(arguments.llama), [], model.with_suffix(".report")
     for arm in arms:
-        wrapper = [] if arm.ftgen is None else [arguments.ftgen, "exec", "--ignore-profile", *arm.ftgen, "--"]
+        start = [arguments.ftgen, "exec", "--ignore-profile", "--report", report]
+        wrapper = [] if arm.ftgen is None else [*start, *arm.ftgen, "--"]
         running.append(driver.Driver(program, model, arm.settings, wrapper, environment))
     for process in running:
         process.ask("peak")
@@ -68,6 +71,9 @@ def measure(arms: list[Arm], model: Path, environment: dict[str, str], arguments
                     arm.rates.setdefault(name, []).append(batch * steps / seconds)
     for process in running:
         process.close()
+    ahead = (json.loads(report.read_text())["instances"][0]["gpu"] or {}).get("look_ahead")
+    if ahead and ahead["routed"]:
+        arms[-1].recall = ahead["recalled"] / ahead["routed"]
 
 
 def summarize(case: str, arms: list[Arm]) -> list[dict[str, object]]:
@@ -78,6 +84,8 @@ def summarize(case: str, arms: list[Arm]) -> list[dict[str, object]]:
         best = max(rates, key=lambda label: rates[label])
         print(f"| {case} | {name} | {rates[best]:,.0f} ({best}) | {own:,.0f} | {own / rates[best]:.2f}x |", flush=True)
         rows.append({"case": case, "workload": name, "rates": {arm.label: arm.rates[name] for arm in arms}})
+    if arms[-1].recall is not None:
+        print(f"| {case} | recall of the guesses | | {arms[-1].recall:.0%} | |", flush=True)
     return rows
 
 

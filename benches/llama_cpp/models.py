@@ -143,10 +143,13 @@ def _add_layers_without_experts(writer: _Writer, model: Geometry) -> int:
     return 2
 
 
-def write(path: Path, model: Geometry, seed: int = 0) -> Path:
+def write(path: Path, model: Geometry, seed: int = 0, with_words: bool = False) -> Path:
+    """A server needs `with_words`, which gives each token a text."""
     writer = _Writer(path, model.architecture, seed)
     file = writer.file
-    file.add_tokenizer_model("none")
+    file.add_tokenizer_model("llama" if with_words else "none")
+    if with_words:
+        file.add_token_list([f"\u2581w{token}" for token in range(model.vocabulary)])
     file.add_vocab_size(model.vocabulary)
     file.add_context_length(8192)
     file.add_embedding_length(model.hidden)

@@ -1,8 +1,11 @@
 """The plug-in beside ggml-cuda, against the same llama.cpp without it. `docs/testing.md` says how to run these."""
 
+import json
+
 import numpy as np
 import pytest
-from conftest import RUNS, SHAPES, TINY, assert_like_stock, assert_served, error_of
+from conftest import FTGEN, RUNS, SHAPES, TINY, assert_like_stock, assert_served, error_of, models, prefix_of
+from server import serve
 
 STEPS = TINY.layers * (4 + 24 + 8)
 FEW_SLOTS = ["--slots", "12"]
@@ -96,6 +99,25 @@ def test_two_cards_share_one_instance(llama, tiny):
     assert_served(ours, STEPS)
     (instance,) = ours.report["instances"]
     assert [len(gpu["layers"]) for gpu in (instance["gpu"], *instance["other_gpus"])] == [2, 1]
+
+
+def test_the_server_gives_stocks_probabilities_for_several_prompts_at_once(tmp_path):
+    model = models.write(tmp_path / "model.gguf", TINY, with_words=True)
+    command = [prefix_of("cuda") / "lib/llama-server", "-m", model, "--cpu-moe", "-np", "3", "-c", "1536", "-t", "4"]
+    prompts = [list(range(first, first + size)) for first, size in [(3, 2), (9, 20), (50, 300), (7, 5), (99, 70)]]
+    requests = [dict(prompt=prompt, n_predict=30, n_probs=1, ignore_eos=True) for prompt in prompts]
+    wrappers = [FTGEN, "exec", "--report", tmp_path / "report", "--"], []
+    ours, stock = (serve([*wrapper, *command], "completion", requests) for wrapper in wrappers)
+    differences = []
+    for answers in zip(ours, stock, strict=True):
+        # Once a near tie has gone the other way, the two texts part.
+        for got, want in zip(*(answer["completion_probabilities"] for answer in answers), strict=True):
+            if got["id"] != want["id"]:
+                break
+            differences.append(abs(got["logprob"] - want["logprob"]))
+    assert len(differences) >= 20 and np.median(differences) < 0.05, differences
+    report = json.loads((tmp_path / "report").read_text())
+    assert not report["declined"] and report["instances"][0]["gpu"]["total"]["calls"] > 30
 
 
 def test_experts_on_disk(llama, tiny, tmp_path):
