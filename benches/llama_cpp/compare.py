@@ -24,6 +24,8 @@ MODELS = {"qwen3": models.QWEN3_30B, "gpt-oss": models.GPT_OSS_20B}
 WORKLOADS = {"prompt of 512": (512, 1), "decode": (1, 48), "4 tokens a step": (4, 16)}
 # Long enough for the last arm's threads to stop spinning.
 PAUSE_SECONDS = 0.05
+# A setting whose first timed round has less than this share of the best one's rate gets no more.
+HOPELESS = 0.85
 
 
 @dataclass
@@ -63,12 +65,18 @@ def measure(arms: list[Arm], model: Path, environment: dict[str, str], arguments
         process.ask("peak")
     for name, (batch, steps) in WORKLOADS.items():
         # The first round warms the caches up.
+        timed = list(zip(arms, running, strict=True))
         for seed in range(1 + arguments.rounds):
-            for arm, process in zip(arms, running, strict=True):
+            for arm, process in timed:
                 time.sleep(PAUSE_SECONDS)
                 seconds = process.ask(f"run {batch} {steps} {seed}")
                 if seed:
                     arm.rates.setdefault(name, []).append(batch * steps / seconds)
+            if seed == 1:
+                least = HOPELESS * max(arm.rates[name][0] for arm in arms if arm.ftgen is None)
+                timed = [
+                    (arm, process) for arm, process in timed if arm.ftgen is not None or arm.rates[name][0] >= least
+                ]
     for process in running:
         process.close()
     ahead = (json.loads(report.read_text())["instances"][0]["gpu"] or {}).get("look_ahead")
