@@ -78,7 +78,9 @@ impl Estimate {
         let engine_s = [other_bytes, kv_bytes].into_iter().flatten().fold(WORKING_BYTES, u64::saturating_add);
 
         // The other weights serve every token, so they come first. A card without room for them is of little use.
-        let gpu = machine.gpu.filter(|gpu| gpu.bytes > engine_s);
+        // An integrated one caches nothing: it reads every expert in place, or none.
+        let gpu =
+            machine.gpu.filter(|gpu| gpu.bytes > engine_s.saturating_add(if gpu.shares_ram { experts } else { 0 }));
         let cached = gpu.map_or(0.0, |gpu| ((gpu.bytes - engine_s) as f64 / experts as f64).min(1.0));
         let backend = match gpu {
             None => Backend::Cpu,
@@ -86,13 +88,12 @@ impl Estimate {
             Some(_) => Backend::Hybrid,
         };
         let engine_s_home = if gpu.is_some() { Home::Gpu } else { Home::Ram };
-        // llama.cpp keeps no host copy of what is on the GPU. ftgen does.
-        let needs_host_copy = backend != Backend::Gpu || model.gguf_file().is_none();
-        let ram_bytes = if gpu.is_some() { WORKING_BYTES } else { engine_s }.saturating_add(if needs_host_copy {
-            experts
-        } else {
-            0
-        });
+        let ram_bytes = match gpu.filter(|gpu| !gpu.shares_ram) {
+            // llama.cpp keeps no host copy of what is on the GPU. ftgen does.
+            Some(_) if backend == Backend::Gpu && model.gguf_file().is_some() => WORKING_BYTES,
+            Some(_) => WORKING_BYTES.saturating_add(experts),
+            None => engine_s.saturating_add(experts),
+        };
 
         let alike = |spec: &LayerSpec| layers.iter().filter(|layer| layer.spec == *spec).count();
         let usual = layers.iter().map(|layer| &layer.spec).max_by_key(|spec| alike(spec)).expect("a model has a layer");
@@ -142,4 +143,29 @@ fn step_us(spec: &LayerSpec, cpu_gbps: f64, gpu: Option<Gpu>, cached: f64) -> f6
     }
     let together = cpu_gbps.max(link_gbps) + SHARED_RATE * cpu_gbps.min(link_gbps);
     CACHED_STEP_US + hits + micros((1.0 - cached) * bytes, together)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::num::NonZeroUsize;
+
+    use ftgen_checkpoint::ModelOptions;
+    use ftgen_core::Size;
+
+    use super::*;
+
+    #[test]
+    fn an_integrated_gpu_adds_no_memory() {
+        let mut options = ModelOptions::default();
+        options.format = Some("q4_0".into());
+        let model = Model::open("granite-3.1-1b-a400m", &options).unwrap();
+        let mut machine = Machine::new(Some(Size(0)), Some(Size(0)), Some(NonZeroUsize::MIN)).unwrap();
+        let needed = Estimate::new(&model, &mut machine, 1024).unwrap().ram_bytes;
+        for (bytes, expected) in [(needed + 1, (Backend::Gpu, true)), (needed - 1, (Backend::Cpu, false))] {
+            let gpu = Gpu { bytes, memory_gbps: 250.0, link_gbps: 100.0, is_measured: true, shares_ram: true };
+            (machine.ram_bytes, machine.gpu) = (bytes, Some(gpu));
+            let estimate = Estimate::new(&model, &mut machine, 1024).unwrap();
+            assert_eq!(((estimate.backend, estimate.fits), estimate.ram_bytes), (expected, needed));
+        }
+    }
 }

@@ -19,7 +19,7 @@ use crate::commands::bench::one_token::time_cpu;
 use crate::commands::check::Variant;
 
 /// A desktop card on PCIe 4 with 16 lanes.
-const USUAL_GPU: Gpu = Gpu { bytes: 0, memory_gbps: 500.0, link_gbps: 24.0, is_measured: false };
+const USUAL_GPU: Gpu = Gpu { bytes: 0, memory_gbps: 500.0, link_gbps: 24.0, is_measured: false, shares_ram: false };
 /// Far more than a card's cache holds.
 const COPY_BYTES: usize = 256 << 20;
 
@@ -40,6 +40,8 @@ pub struct Gpu {
     pub memory_gbps: f64,
     pub link_gbps: f64,
     pub is_measured: bool,
+    /// An integrated GPU's memory is the RAM.
+    pub shares_ram: bool,
 }
 
 impl Machine {
@@ -50,14 +52,17 @@ impl Machine {
         let here = device.as_ref().map(|device| {
             let bytes = device.free_bytes()? as u64;
             let measured = Gpu::measure(device).inspect_err(|error| tracing::warn!("the GPU is not measured: {error}"));
-            anyhow::Ok(Gpu { bytes, ..measured.unwrap_or(USUAL_GPU) })
+            anyhow::Ok(Gpu { bytes, shares_ram: device.info().integrated, ..measured.unwrap_or(USUAL_GPU) })
         });
-        let gpu = match (here.transpose()?, vram) {
-            (gpu, None) => gpu,
-            (gpu, Some(Size(bytes))) => (bytes > 0).then_some(Gpu { bytes, ..gpu.unwrap_or(USUAL_GPU) }),
-        };
         let ram_bytes =
             ram.map(|size| size.0).or_else(memory::available).context("the free memory is unknown; give --ram")?;
+        let gpu = match (here.transpose()?, vram) {
+            (Some(gpu), None) if gpu.shares_ram => Some(Gpu { bytes: ram_bytes, ..gpu }),
+            (gpu, None) => gpu,
+            (gpu, Some(Size(bytes))) => {
+                (bytes > 0).then_some(Gpu { bytes, shares_ram: false, ..gpu.unwrap_or(USUAL_GPU) })
+            }
+        };
         let hardware = Hardware::new(&options, device.as_ref().map(|device| device.info().name.as_str()))?;
         Ok(Self { hardware, ram_bytes, gpu, options, timed: Vec::new() })
     }
@@ -102,6 +107,6 @@ impl Gpu {
         let seconds = interleave(1, 5, |_| Ok(stream.time(copy)?.as_secs_f64()))?[0];
         // A copy reads and writes.
         let memory_gbps = 2.0 * COPY_BYTES as f64 / seconds / 1e9;
-        Ok(Self { bytes: 0, memory_gbps, link_gbps: link::ceilings(device)?[0], is_measured: true })
+        Ok(Self { memory_gbps, link_gbps: link::ceilings(device)?[0], is_measured: true, ..USUAL_GPU })
     }
 }

@@ -39,7 +39,7 @@ fn in_full(Plan { estimate, command, disk_command, .. }: &Plan, machine: &Machin
         };
         println!("  {name:<14}{:>17}  {home}", size(part));
     }
-    if estimate.has_gpu && *backend == Backend::Cpu {
+    if machine.gpu.is_some_and(|gpu| !gpu.shares_ram) && *backend == Backend::Cpu {
         println!("The GPU has no room for the other weights and the KV cache; a shorter --context may help.");
     }
     let Some(command) = command else {
@@ -47,7 +47,7 @@ fn in_full(Plan { estimate, command, disk_command, .. }: &Plan, machine: &Machin
         println!("\nIt does not fit: it needs {needed} of RAM, and there are {ram}. Try a smaller quantization.");
         if let Some(command) = disk_command {
             let copy = size(*experts);
-            println!("Or run the experts on the CPU at the disk's pace, from a packed copy of {copy}:\n\n  {command}");
+            println!("Or run it at the disk's pace, with a packed copy of the experts ({copy}):\n\n  {command}");
         }
         return;
     };
