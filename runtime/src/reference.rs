@@ -140,6 +140,20 @@ impl Sample {
         Self { x, ids, weights }
     }
 
+    /// Makes each `window` tokens a draft: after the first, a token keeps half of the experts of the one before.
+    pub fn in_drafts(mut self, spec: &LayerSpec, window: usize) -> Self {
+        for draft in self.ids.chunks_mut(window * spec.top_k) {
+            for start in (spec.top_k..draft.len()).step_by(spec.top_k) {
+                let mut ids = draft[start - spec.top_k / 2..start].to_vec();
+                let own = &mut draft[start..start + spec.top_k];
+                let others: Vec<_> = own.iter().copied().filter(|id| !ids.contains(id)).collect();
+                ids.extend(others);
+                own.copy_from_slice(&ids[..spec.top_k]);
+            }
+        }
+        self
+    }
+
     /// Gives each token one input of a few hundred, as real models have; inside the expert it grows to thousands.
     pub fn with_outliers(mut self, spec: &LayerSpec) -> Self {
         for (token, x) in self.x.chunks_mut(spec.hidden).enumerate() {
@@ -165,5 +179,22 @@ impl Sample {
 
     pub fn step(&self) -> HostStep<'_> {
         HostStep { x: &self.x, ids: &self.ids, weights: &self.weights }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use super::*;
+
+    #[test]
+    fn a_draft_s_tokens_share_half_their_experts_and_repeat_none() {
+        let spec = LayerSpec::uniform("q4_0", [32, 32, 1000, 8]).unwrap();
+        let sample = Sample::new(&spec, 8, 0).in_drafts(&spec, 4);
+        let tokens: Vec<_> = sample.ids.chunks(8).map(BTreeSet::from_iter).collect();
+        assert!(tokens.iter().all(|experts| experts.len() == 8));
+        let shares_half = tokens.windows(2).map(|pair| pair[0].intersection(&pair[1]).count() >= 4);
+        assert_eq!(Vec::from_iter(shares_half), [true, true, true, false, true, true, true]);
     }
 }

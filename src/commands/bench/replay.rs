@@ -28,9 +28,14 @@ pub struct Replay {
 
 impl Replay {
     pub fn uniform(spec: &LayerSpec, tokens: usize) -> Self {
+        Self::in_drafts(spec, tokens, 1)
+    }
+
+    /// Each `window` tokens share experts.
+    pub fn in_drafts(spec: &LayerSpec, tokens: usize, window: usize) -> Self {
         let steps = (ROUTES / (tokens * spec.top_k)).max(4);
         // The inputs of so many tokens are not needed.
-        let ids = Sample::new(&LayerSpec { hidden: 1, ..spec.clone() }, steps * tokens, 1).ids;
+        let ids = Sample::new(&LayerSpec { hidden: 1, ..spec.clone() }, steps * tokens, 1).in_drafts(spec, window).ids;
         Self::new(spec, tokens, ids.chunks(tokens * spec.top_k).map(<[i32]>::to_vec).collect())
     }
 

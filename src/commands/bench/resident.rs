@@ -74,12 +74,18 @@ impl ResidentLayer {
 
     /// Random steps of this many tokens, with `x` and `y` in bf16.
     pub fn steps(&self, tokens: usize) -> Result<Steps<'_>> {
+        self.steps_in_drafts(tokens, 1)
+    }
+
+    /// Each `window` tokens share experts.
+    pub fn steps_in_drafts(&self, tokens: usize, window: usize) -> Result<Steps<'_>> {
         let count = match tokens {
             1 => 32,
             ..=8 => 8,
             _ => LAYER_COPIES,
         };
-        let (device, mut sample) = (self.stream.device(), Sample::new(&self.spec, count * tokens, 1));
+        let (device, mut sample) =
+            (self.stream.device(), Sample::new(&self.spec, count * tokens, 1).in_drafts(&self.spec, window));
         let x: Vec<_> = sample.x.iter().map(|&x| bf16::from_f32(x)).collect();
         sample.x = x.iter().map(|x| x.to_f32()).collect();
         Ok(Steps {

@@ -34,7 +34,10 @@ impl CpuRig {
     pub fn new(problem: &Problem, batches: &[usize], options: &Options, cold_bytes: usize) -> Result<Self> {
         let layers = cold_layers(&problem.layer, cold_bytes, &Placement::from(options).resolve()?.nodes)?;
         let layers = layers.into_iter().map(Arc::new).collect();
-        let replays = batches.iter().map(|&tokens| Replay::uniform(&problem.layer, tokens)).collect();
+        let replays = batches
+            .iter()
+            .map(|&tokens| Replay::in_drafts(&problem.layer, tokens, super::draft_window(tokens)))
+            .collect();
         Ok(Self { problem: problem.clone(), layers, replays })
     }
 

@@ -29,7 +29,10 @@ pub enum GpuKernels {
 
 impl<'a> GpuRig<'a> {
     pub fn new(device: &'a Device, key: &'a Key, layer: &'a ResidentLayer, batches: &'a [usize]) -> Result<Self> {
-        let steps = batches.iter().map(|&tokens| layer.steps(tokens)).collect::<Result<_>>()?;
+        let steps = batches
+            .iter()
+            .map(|&tokens| layer.steps_in_drafts(tokens, super::draft_window(tokens)))
+            .collect::<Result<_>>()?;
         Ok(Self { device, key, batches, steps })
     }
 }

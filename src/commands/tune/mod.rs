@@ -40,7 +40,7 @@ pub struct Arguments {
     /// The kernels to tune [default: all that this machine runs]
     #[arg(long, value_delimiter = ',', help_heading = "Sweep")]
     kernels: Vec<Kind>,
-    /// The batch sizes to tune for [default: cpu 1,8,64,512; decode 1,8,32; prefill 512,4096]
+    /// The batch sizes to tune for [default: cpu 1,4,8,64,512; decode 1,4,8,32; prefill 512,4096]
     #[arg(long, value_delimiter = ',', value_parser = RangedU64ValueParser::<usize>::from(1..=16_384), help_heading = "Sweep")]
     batch: Vec<usize>,
     /// Try again what earlier sweeps have tried
@@ -134,7 +134,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
         tuner.deadline = Instant::now() + end.saturating_duration_since(Instant::now()) * weight(kind) / weights;
         match kind {
             Kind::Cpu => tuner.cpu(problem, index == 0)?,
-            Kind::Decode => tuner.gpu(Family::GpuDecode, problem, &[1, 8, 32])?,
+            Kind::Decode => tuner.gpu(Family::GpuDecode, problem, &[1, 4, 8, 32])?,
             Kind::Prefill => tuner.gpu(Family::GpuPrefill, problem, &[512, 4096])?,
             Kind::Switch => switches.extend(Switch::find(&tuner.device()?, &problem, &hardware, end)?),
         }
@@ -168,7 +168,7 @@ impl Tuner<'_> {
 
     /// A model has one tier and one pool, which its `first` kind of layer decides.
     fn cpu(&mut self, problem: Problem, first: bool) -> Result<()> {
-        let batches = self.batches(&[1, 8, 64, 512]);
+        let batches = self.batches(&[1, 4, 8, 64, 512]);
         let (footprint, options) = (cold_bytes(self.arguments.footprint), self.options.clone());
         let (new_rig, mut rig) = (|| CpuRig::new(&problem, &batches, &options, footprint), None);
         if first {
@@ -303,4 +303,9 @@ impl Tuner<'_> {
 
 fn unless_out_of_time<T>(result: Result<T>) -> Result<Option<T>> {
     result.map(Some).or_else(|error| if error.is::<OutOfTime>() { Ok(None) } else { Err(error) })
+}
+
+/// How many of a step's tokens are consecutive ones. Fewer than 8 are most often a draft that is being checked.
+fn draft_window(tokens: usize) -> usize {
+    if tokens < 8 { tokens } else { 1 }
 }

@@ -19,7 +19,7 @@ use super::cache::SlotCache;
 use super::driver::{Buffer, DevicePtr, Stream};
 use super::host::Host;
 use super::step::abi::{EnsureArguments, FetchArguments};
-use super::step::{AheadKernels, StepKernels};
+use super::step::{AheadKernels, StepKernels, balance_for};
 use crate::{DeviceArray, DeviceStep, Result};
 
 /// What the regulation starts from: bytes a nanosecond over the link, and a warm expert's share of a cold one's time.
@@ -46,7 +46,7 @@ struct Layer {
     /// The engine guesses for it, so its router rests.
     is_prefetched: bool,
     is_pinned: bool,
-    /// Its kind's [`super::step::abi::Balance`], or 0 without a CPU.
+    /// Its kind's first [`super::step::abi::Balance`], or 0 without a CPU.
     balance: DevicePtr,
 }
 
@@ -186,9 +186,10 @@ impl Ahead<'_> {
     pub unsafe fn fetch(&self, stream: &Stream, fetch: FetchArguments, step: &DeviceStep) -> Result<()> {
         let (state, spec) = (self.state, &self.state.host.layers[self.next()].spec);
         let [router, biases] = self.router().map_or([0; 2], |buffers| buffers.each_ref().map(Buffer::ptr));
+        let next = state.forecast(self.cache, self.next());
         let arguments = FetchAheadArguments {
             fetch,
-            next: state.forecast(self.cache, self.next()),
+            next: ForecastArguments { balance: balance_for(next.balance, step.tokens), ..next },
             spare_slots: state.courier.spare_slots.ptr(),
             x: step.x.address,
             router,

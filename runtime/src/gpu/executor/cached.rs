@@ -13,7 +13,7 @@ use crate::gpu::handshake::Capacity;
 use crate::gpu::handshake::proof::Proved;
 use crate::gpu::host::Host;
 use crate::gpu::step::abi::{CombineArguments, MOST_FETCHES};
-use crate::gpu::step::{Parts, StepKernels};
+use crate::gpu::step::{Parts, StepKernels, balance_for};
 use crate::step::ExpertWork;
 use crate::{DeviceArray, DeviceStep, Dtype, Error, Options, Result};
 
@@ -123,6 +123,7 @@ impl Cached {
             Misses::Shared { handshake, staging, fetch, balance, .. } => {
                 let publish = handshake.arguments(layer, step, cache.cpu_ids.ptr());
                 let room = staging.map_or(usize::MAX, |staging| staging.records);
+                let balance = balance_for(balance, step.tokens);
                 (Ensure { room, balance, publish, ..Ensure::new(fetch) }, 1)
             }
         };
@@ -143,8 +144,8 @@ impl Cached {
             let source = || match misses {
                 Misses::Impossible => Ok(None),
                 Misses::Fetched(from) => Ok(Some(from)),
-                // SAFETY: ensure has just run with the staging buffer's cap.
                 Misses::Staged(staging) | Misses::Shared { staging: Some(staging), .. } => {
+                    // SAFETY: ensure has just run with the staging buffer's cap.
                     unsafe { staging.stage(stream, layer, cache) }.map(Some)
                 }
                 Misses::Shared { from, .. } => Ok(from),
@@ -180,6 +181,7 @@ impl Cached {
             match self.misses(layer) {
                 Misses::Shared { handshake, balance, .. } => {
                     let outlook = self.ahead(layer, 1).map_or(0, |ahead| ahead.outlook());
+                    let balance = balance_for(balance, step.tokens);
                     handshake.combine(stream, step, &Parts { balance, outlook, ..parts })
                 }
                 _ => self.kernels.combine(stream, step, &parts, CombineArguments::default()),

@@ -9,8 +9,8 @@ use crate::gpu::cache::Fetch;
 use crate::gpu::driver::{Buffer, DevicePtr};
 use crate::gpu::handshake::{Capacity, Handshake, Request};
 use crate::gpu::host::Host;
-use crate::gpu::step::StepKernels;
 use crate::gpu::step::abi::Balance;
+use crate::gpu::step::{BATCH_CLASSES, StepKernels};
 use crate::{Options, Result, Wait};
 
 /// Guesses that the split starts from: both sides' rates together in bytes per ns, the link's share of that,
@@ -26,7 +26,7 @@ pub struct Sharing {
     host: Arc<Host>,
     /// The user's share of the misses for the link.
     fraction: Option<f32>,
-    /// A [`Balance`] for each kind of layer, and each layer's kind.
+    /// A [`Balance`] for each kind of layer and class of batch, and each layer's kind.
     balances: Buffer,
     kinds: Vec<usize>,
 }
@@ -53,7 +53,7 @@ impl Sharing {
             handshake: Handshake::for_rows(kernels, capacity, hidden.collect(), wait, options.deadline(), compute)?,
             host: host.clone(),
             fraction: options.fetch_fraction.or(host.is_on_disk().then_some(DISK_FRACTION)),
-            balances: kernels.device.zeroed(kinds.len() * size_of::<Balance>())?,
+            balances: kernels.device.zeroed(kinds.len() * size_of::<[Balance; BATCH_CLASSES]>())?,
             kinds: kinds.to_vec(),
         };
         sharing.start_from(LINK_SHARE)?;
@@ -63,17 +63,18 @@ impl Sharing {
     /// Starts the self-tuning split anew, from a share of the misses for the link.
     pub fn start_from(&self, link_share: f64) -> Result<()> {
         let link_share = if link_share.is_nan() { LINK_SHARE } else { link_share.clamp(0.05, 0.95) };
-        let mut models = vec![Balance::default(); self.kinds.len()];
+        let mut models = vec![[Balance::default(); BATCH_CLASSES]; self.kinds.len()];
         for (records, &kind) in self.host.layers.iter().zip(&self.kinds) {
             let each = |share: f64| (records.layout.bytes as f64 / (JOINT_RATE * share)) as f32;
             let (link_each, cpu_each) = (each(link_share), each(1.0 - link_share));
             models[kind] =
-                Balance { link_each, cpu_each, cpu_fixed: FIXED_NS, gpu_fixed: FIXED_NS, ..Balance::default() };
+                [Balance { link_each, cpu_each, cpu_fixed: FIXED_NS, gpu_fixed: FIXED_NS, ..Balance::default() };
+                    BATCH_CLASSES];
         }
-        Ok(self.balances.write(0, &models)?)
+        Ok(self.balances.write(0, models.as_flattened())?)
     }
 
-    /// How many of a layer's misses to fetch, and the balance that picks a count within that, or 0.
+    /// How many of a layer's misses to fetch, and the first of the balances that pick a count within that, or 0.
     pub fn split(&self, layer: usize) -> (Fetch, DevicePtr) {
         match self.fraction {
             Some(fraction) => (Fetch::Fraction(fraction), 0),
@@ -82,6 +83,6 @@ impl Sharing {
     }
 
     pub fn balance(&self, layer: usize) -> DevicePtr {
-        self.balances.at(self.kinds[layer] * size_of::<Balance>())
+        self.balances.at(self.kinds[layer] * size_of::<[Balance; BATCH_CLASSES]>())
     }
 }

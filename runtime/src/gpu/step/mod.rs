@@ -31,6 +31,20 @@ pub struct StepKernels {
     fault: Arc<Buffer>,
 }
 
+/// An expert costs the CPU more the more tokens it serves, so one token, a draft window and larger batches each have
+/// an [`abi::Balance`] of their own.
+pub const BATCH_CLASSES: usize = 3;
+
+/// The balance for so many tokens, among those that begin at `first`. 0 stays 0.
+pub fn balance_for(first: DevicePtr, tokens: usize) -> DevicePtr {
+    let class = match tokens {
+        ..=1 => 0,
+        2..=8 => 1,
+        _ => 2,
+    };
+    if first == 0 { 0 } else { first + (class * size_of::<abi::Balance>()) as DevicePtr }
+}
+
 /// Where combine finds each route's row.
 #[derive(Clone, Debug, Default)]
 pub struct Parts {
