@@ -64,7 +64,7 @@ pub(crate) enum Weights {
         /// By layer and expert, where packing releases the tensors: whether it has begun.
         spent: Option<Vec<Vec<AtomicBool>>>,
     },
-    Packed(PackedFile),
+    Packed(Box<PackedFile>),
 }
 
 pub(crate) fn no_experts(architecture: &str) -> CheckpointError {
@@ -145,7 +145,11 @@ impl Model {
 
     /// Whether the weights are made up.
     pub fn is_synthetic(&self) -> bool {
-        matches!(self.weights, Weights::Synthetic { .. } | Weights::Packed(PackedFile { synthetic: true, .. }))
+        match &self.weights {
+            Weights::Synthetic { .. } => true,
+            Weights::Packed(file) => file.synthetic,
+            Weights::Stored { .. } => false,
+        }
     }
 
     pub fn is_packed(&self) -> bool {

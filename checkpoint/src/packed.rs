@@ -131,7 +131,7 @@ pub(crate) fn open(path: &Path, options: &ModelOptions) -> Result<Model> {
     // change it while it is in use.
     let mapping = Arc::new(file.with_file(|file| unsafe { Mmap::map(file) })?);
     let mapped = ranges.into_iter().map(|range| MappedLayer { memory: mapping.clone(), range }).collect();
-    let weights = Weights::Packed(PackedFile { file, synthetic, layers: mapped, checksums, routers: placed });
+    let weights = Weights::Packed(Box::new(PackedFile { file, synthetic, layers: mapped, checksums, routers: placed }));
     Ok(Model::new(&architecture, layers, weights)?.described(description))
 }
 
@@ -205,13 +205,16 @@ impl Model {
         let Weights::Packed(packed) = &self.weights else { return Ok(None) };
         let (layers, checksums) = (packed.layers.clone(), packed.checksums.clone());
         let (file, routers) = (packed.file.direct()?, BTreeMap::new());
-        let weights = Weights::Packed(PackedFile { file, layers, checksums, routers, ..*packed });
+        let weights = Weights::Packed(Box::new(PackedFile { file, layers, checksums, routers, ..**packed }));
         Self::new(self.architecture(), self.layers().into(), weights).map(Some)
     }
 
     /// Reads a packed file's layer, and fails where it does not match its checksums. Returns whether it has any.
     pub fn check_checksums(&self, number: usize) -> Result<bool> {
-        let Weights::Packed(file @ PackedFile { checksums: Some(_), .. }) = &self.weights else { return Ok(false) };
+        let file = match &self.weights {
+            Weights::Packed(file) if file.checksums.is_some() => file,
+            _ => return Ok(false),
+        };
         let index = self.index_of(number)?;
         file.router(&self.layers()[index]).map_err(|error| error.within(format_args!("layer {number}")))?;
         workers::run(|| self.map_records(index, |_, _| Ok(()))).map(|_| true)

@@ -190,6 +190,25 @@ struct ftgen_error *ftgen_submit(struct ftgen_experts *experts,
 // The stream is the one on which the step was started.
 struct ftgen_error *ftgen_wait(struct ftgen_experts *experts, void *stream);
 
+// Says which experts the next step, which is of this layer, is likely to route to, the likeliest first. The first 32
+// count, and any id is harmless.
+//
+// # Safety
+//
+// `ids` has `count` elements in host memory.
+struct ftgen_error *ftgen_prefetch(struct ftgen_experts *experts, size_t layer, const int32_t *ids, size_t count);
+
+// ftgen_prefetch for ids in GPU memory, on a stream. It can be captured, and may come between a start and its wait.
+//
+// # Safety
+//
+// As for ftgen_submit.
+struct ftgen_error *ftgen_start_prefetch(struct ftgen_experts *experts,
+                                         size_t layer,
+                                         struct ftgen_array ids,
+                                         size_t count,
+                                         void *stream);
+
 // Reports a fault of the GPU steps that have finished: an id out of range, or a worker that missed its deadline.
 struct ftgen_error *ftgen_check(struct ftgen_experts *experts);
 

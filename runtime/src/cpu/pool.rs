@@ -66,8 +66,14 @@ struct Shared {
     failed: AtomicBool,
     panic: Mutex<Option<String>>,
     stopping: AtomicBool,
-    /// For the last worker, which looks at the flag between jobs.
-    errand: Padded<(AtomicBool, Mutex<Option<Weak<dyn Errand>>>)>,
+    tray: Padded<Tray>,
+}
+
+/// An errand for the last worker, which looks at the flag between jobs.
+#[derive(Default)]
+struct Tray {
+    is_due: AtomicBool,
+    errand: Mutex<Option<Weak<dyn Errand>>>,
 }
 
 struct Door {
@@ -115,7 +121,7 @@ impl Pool {
             failed: AtomicBool::new(false),
             panic: Mutex::new(None),
             stopping: AtomicBool::new(false),
-            errand: Padded::default(),
+            tray: Padded::default(),
         });
         let mut pool = Self { shared, workers: Vec::new(), seating, borrowed, forks: forks() };
         for index in (1..pool.threads()).filter(|_| borrowed.is_none()) {
@@ -171,7 +177,7 @@ impl Pool {
     /// Leaves an errand for the last worker, in the place of any that it has not begun. It runs before that worker's
     /// next job, and never in a pool without workers.
     pub fn delegate(&self, errand: Weak<dyn Errand>) {
-        let (is_due, place) = &self.shared.errand.0;
+        let Tray { is_due, errand: place } = &self.shared.tray.0;
         *place.lock().unwrap_or_else(PoisonError::into_inner) = Some(errand);
         is_due.store(true, Release);
     }
@@ -267,7 +273,7 @@ impl Shared {
                 continue;
             }
             let is_new = |epoch: u32| epoch != seen && epoch % 2 == 1;
-            let has_errand = || index == self.inside.len() && self.errand.0.0.load(Relaxed);
+            let has_errand = || index == self.inside.len() && self.tray.0.is_due.load(Relaxed);
             let called = || is_new(door.epoch.load(Relaxed)) || self.stopping.load(Relaxed) || has_errand();
             if !spin_until(STAY_AWAKE, called) {
                 self.sleepers.0.fetch_add(1, SeqCst);
@@ -296,7 +302,7 @@ impl Shared {
     }
 
     fn run_errand(&self) {
-        let (is_due, place) = &self.errand.0;
+        let Tray { is_due, errand: place } = &self.tray.0;
         is_due.store(false, SeqCst);
         let errand = place.lock().unwrap_or_else(PoisonError::into_inner).take();
         errand.and_then(|errand| errand.upgrade()).inspect(|errand| errand.run());
