@@ -35,7 +35,8 @@ class Arm:
     """A process that is stopped between its turns, since an idle engine's threads may spin."""
 
     def __init__(self, engine: str, model: Path, settings: dict[str, Any], wrapper: list[str]) -> None:
-        command = [*wrapper, sys.executable, Path(__file__).with_name(f"{engine}_arm.py"), model, json.dumps(settings)]
+        script = Path(__file__).with_name(f"{engine}_arm.py")
+        command = [*wrapper, sys.executable, str(script), str(model), json.dumps(settings)]
         pipe = subprocess.PIPE
         self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, start_new_session=True)
 
