@@ -33,10 +33,12 @@ pub enum Rocm {
 
 const INVALID_VALUE: i32 = 1;
 const NOT_READY: i32 = 600;
+const CAPTURE_RELAXED: u32 = 2;
 const STALE_DEPENDENCIES: &str = "a node must follow the capture's current end, and then become its end";
 
 thread_local! {
     static CURRENT: Cell<i32> = const { Cell::new(0) };
+    static CAPTURE_MODE: Cell<u32> = const { Cell::new(0) };
 }
 
 #[derive(Default)]
@@ -214,7 +216,11 @@ impl MockHip {
             "hipStreamCreateWithFlags" => put(a, card.create_stream()?),
             "hipStreamDestroy" => card.destroy_stream(Handle(a))?,
             "hipStreamSynchronize" => card.synchronize(Handle(a))?,
-            "hipStreamQuery" => return Ok(if card.is_idle(Handle(a))? { 0 } else { NOT_READY }),
+            "hipThreadExchangeStreamCaptureMode" => put(a, CAPTURE_MODE.replace((a as *const u32).read())),
+            "hipStreamQuery" => {
+                require(CAPTURE_MODE.get() == CAPTURE_RELAXED, "a query would spoil another thread's global capture")?;
+                return Ok(if card.is_idle(Handle(a))? { 0 } else { NOT_READY });
+            }
             "hipEventCreateWithFlags" => put(a, card.create_event(b as u32 == 0)?),
             "hipEventDestroy" => card.destroy_event(Handle(a))?,
             "hipEventRecord" => card.record(Handle(b), Handle(a))?,
@@ -222,7 +228,10 @@ impl MockHip {
             "hipEventSynchronize" => card.synchronize_event(Handle(a))?,
             "hipEventElapsedTime" => put(a, card.elapsed_ms(Handle(b), Handle(c))?),
 
-            "hipStreamBeginCapture" => card.begin_capture(Handle(a))?,
+            "hipStreamBeginCapture" => {
+                require(CAPTURE_MODE.get() == 0, "the thread's capture mode has not been put back")?;
+                card.begin_capture(Handle(a))?
+            }
             "hipStreamEndCapture" => put(b, card.end_capture(Handle(a))?),
             "hipStreamIsCapturing" => put(b, u32::from(card.is_capturing(Handle(a))?)),
             "hipGraphInstantiateWithFlags" => put(a, b),

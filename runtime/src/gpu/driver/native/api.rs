@@ -29,6 +29,7 @@ constants! {
     STREAM_NON_BLOCKING: u32 = 1, "hipStreamNonBlocking";
     EVENT_UNTIMED: u32 = 2, "hipEventDisableTiming";
     CAPTURE_THREAD_LOCAL: u32 = 1, "hipStreamCaptureModeThreadLocal";
+    CAPTURE_RELAXED: u32 = 2, "hipStreamCaptureModeRelaxed";
     NOT_CAPTURING: u32 = 0, "hipStreamCaptureStatusNone";
     WAIT_AT_LEAST: u32 = 0, "hipStreamWaitValueGte";
     WAIT_EQUAL: u32 = 1, "hipStreamWaitValueEq";
@@ -95,6 +96,7 @@ functions! {
     destroy_stream(stream: Raw) = cuStreamDestroy_v2 | hipStreamDestroy;
     synchronize(stream: Raw) = cuStreamSynchronize | hipStreamSynchronize;
     query(stream: Raw) = cuStreamQuery | hipStreamQuery;
+    exchange_capture_mode(mode: *mut u32) = cuThreadExchangeStreamCaptureMode | hipThreadExchangeStreamCaptureMode;
     write_value(stream: Raw, word: DevicePtr, value: u32, flags: u32) = cuStreamWriteValue32_v2 | hipStreamWriteValue32;
 
     create_event(event: *mut Raw, flags: u32) = cuEventCreate | hipEventCreateWithFlags;

@@ -238,7 +238,12 @@ impl<F: Flavor> Driver for Native<F> {
     }
 
     unsafe fn is_idle(&self, stream: Handle) -> DriverResult<bool> {
-        match unsafe { self.current()?.query(stream.raw()) } {
+        // By default, a query from any thread spoils a graph that another is capturing in the global mode, as torch does.
+        let (api, mut mode) = (self.current()?, api::CAPTURE_RELAXED);
+        unsafe { api.exchange_capture_mode(&mut mode) }?;
+        let queried = unsafe { api.query(stream.raw()) };
+        unsafe { api.exchange_capture_mode(&mut mode) }?;
+        match queried {
             Ok(()) => Ok(true),
             Err(failure) if failure.code == Some(api::NOT_READY) => Ok(false),
             Err(failure) => Err(failure.into()),
