@@ -5,6 +5,9 @@ use half::{bf16, f16};
 
 use crate::{BLOCK, Codes, Encoding, Factor, Fields, Float, MatrixLayout, RecordLayout, Role, Source};
 
+/// Weights with such a mean, as a share of their size, make a matrix of nearly rank one, which no trained model has.
+const LOPSIDED: f32 = 0.3;
+
 impl RecordLayout {
     /// Fills `record` with random codes under finite scales, such that an input of unit size gives outputs near it.
     pub fn synthesize(&self, seed: u64, record: &mut [u8]) {
@@ -58,6 +61,8 @@ struct Synthetic<'a> {
     scale: f32,
     /// The size of the outermost min, which centres the weights.
     min: f32,
+    /// Without a min, scales of both signs centre lopsided codes, such as -2 to 1.
+    has_signed_scales: bool,
     factor: f32,
 }
 
@@ -66,11 +71,13 @@ impl<'a> Synthetic<'a> {
         let mut order: Vec<_> =
             (0..layout.columns).filter(|_| layout.spec.permuted).map(|index| index as u16).collect();
         rng.shuffle(&mut order);
-        let mut source = Self { layout, seed: rng.u64(..), order, scale: 1.0, min: 0.0, factor: 1.0 };
-        let (mean, _) = source.moments();
+        let mut source =
+            Self { layout, seed: rng.u64(..), order, scale: 1.0, min: 0.0, has_signed_scales: false, factor: 1.0 };
+        let (mean, size) = source.moments();
         source.min = 1.0;
         let shift = mean - source.moments().0;
         source.min = if shift == 0.0 { 0.0 } else { mean / shift };
+        source.has_signed_scales = shift == 0.0 && mean.abs() > LOPSIDED * size;
         let gain = 1.0 / (source.moments().1 * (layout.columns as f32).sqrt());
         if layout.spec.factor == Factor::None {
             (source.scale, source.min) = (gain, gain * source.min);
@@ -119,6 +126,9 @@ impl Source for Synthetic<'_> {
             let rng = if field.shared { &mut shared } else { &mut rng };
             fields[field.role][..field.count()].fill_with(|| match field.encoding {
                 Encoding::Integer(integer) => rng.u32(..) & integer.mask(),
+                Encoding::Float(float @ (Float::F32 | Float::F16 | Float::Bf16)) if self.has_signed_scales => {
+                    encode(float, size * (0.5 + rng.f32()) * if rng.bool() { 1.0 } else { -1.0 })
+                }
                 Encoding::Float(float) => encode(float, size * (0.5 + rng.f32())),
             });
         }

@@ -25,7 +25,7 @@ fn synthetic_weights_are_centred_and_keep_an_input_s_size() {
             let mean = |power| matrix.weights.iter().map(|w| w.powi(power)).sum::<f32>() / matrix.weights.len() as f32;
             let gain = (mean(2) * matrix.columns as f32).sqrt();
             assert!((0.3..2.0).contains(&gain), "{name} {projection:?}: gain {gain}");
-            assert!(mean(1).abs() < 0.5 * mean(2).sqrt(), "{name} {projection:?}: mean {}", mean(1));
+            assert!(mean(1).abs() < 0.3 * mean(2).sqrt(), "{name} {projection:?}: mean {}", mean(1));
         }
     }
 }
