@@ -69,9 +69,14 @@ def stock_settings(arguments: argparse.Namespace, model: Path) -> dict[str, dict
         copied = {"offload_group_size": 4, "offload_num_in_group": 3, "offload_params": ["experts"]}
         return {"read in place": in_place, "copied ahead": copied}
     cache = {"moe_cache_rate": CACHED, "moe_prefill_hit_d2d": True}
+    if arguments.layers * CACHED < 2:
+        # It needs room for a whole layer, and for two to overlap a prompt's copies.
+        cache = {"moe_cache_rate": 1.0, "moe_prefill_overlap": False}
     arms = {"offload": cache | {"moe_strategy": "offload"}}
+    # With its own choice of threads, too few cores are left for its pool to spin.
+    hybrid = cache | {"moe_strategy": "hybrid", "moe_cpu_threads": max(1, len(os.sched_getaffinity(0)) - 3)}
     for count in arguments.fetches:
-        arms[f"hybrid, {count} fetched"] = cache | {"moe_strategy": "hybrid", "moe_hybrid_max_fetch": count}
+        arms[f"hybrid, {count} fetched"] = hybrid | {"moe_hybrid_max_fetch": count}
     return arms
 
 

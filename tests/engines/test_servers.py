@@ -23,10 +23,12 @@ LETTERS, ANSWER = string.ascii_letters + string.digits + "+-", 24
 # A long prompt takes the prefill kernels.
 PROMPTS = [torch.randint(len(LETTERS), [size], generator=torch.Generator().manual_seed(size)) for size in (3, 20, 700)]
 # What comes before the model, and after it. The other tests' engines share the card, and flashinfer is not installed.
+# vLLM's compiler works only with the torch that it pins, so its graphs are captured without it.
 SERVERS = {
     "freetoken": (["-c", "from freetoken.cli import main; main()", "serve", "--model"], "--num-pages 4096"),
     "vllm": (
         ["-m", "vllm.entrypoints.cli.main", "serve"],
+        "-O0 -cc.cudagraph_mode=FULL_DECODE_ONLY "
         "--max-num-seqs 4 --attention-backend TRITON_ATTN --kv-cache-memory-bytes 256M --gpu-memory-utilization 0.1",
     ),
 }

@@ -134,7 +134,8 @@ def test_an_instance_goes_on_after_a_dropped_step_and_on_any_stream(tiny, batch,
     assert experts.report()["steps"] == 202
 
 
-@pytest.mark.parametrize("backend", ["cpu", pytest.param("hybrid", marks=pytest.mark.gpu)])
+# On `hybrid`, the bits of these bf16 experts depend on which side computes them.
+@pytest.mark.parametrize("backend", ["cpu", pytest.param("offload", marks=pytest.mark.gpu)])
 def test_routers_are_taken_too_and_guesses_change_nothing(parts, batch, backend, tmp_path):
     (config, tensors), trace = parts, tmp_path / "trace"
     experts = ftgen.Experts.from_tensors(config, tensors, backend=backend, slots=4, trace=trace)
