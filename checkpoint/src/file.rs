@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 use std::fs::{File, Metadata};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
@@ -142,6 +143,11 @@ impl LocalFile {
         let kept = Some(opened?);
         KEPT_OPEN.fetch_add(1, Ordering::Relaxed);
         Ok(Self { path: self.path.clone(), kept, metadata: self.metadata.clone() })
+    }
+
+    /// If it is kept open, as one for direct reads always is.
+    pub fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        self.kept.as_ref().map(File::as_fd)
     }
 
     /// Fails if the file has changed since it was opened, so that no model is a mixture of two.

@@ -43,7 +43,7 @@ pub struct Layer {
 pub struct Model {
     architecture: String,
     layers: Vec<Layer>,
-    layouts: Vec<RecordLayout>,
+    pub(crate) layouts: Vec<RecordLayout>,
     pub(crate) weights: Weights,
     pub(crate) routers: Routers,
     pub(crate) description: Description,

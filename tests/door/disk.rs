@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use ftgen::{DiskReport, HostStep, MemoryTensor, Model, Result};
 use ftgen_runtime::gpu::buffers::StepBuffers;
@@ -201,21 +202,60 @@ fn guesses_start_reads_early_while_they_are_right() {
     let packed = Packed::new(&vec![small(64); 2]);
     let (mut experts, mut whole) = (packed.with_slots(12), packed.load(|_| {}).unwrap());
     set_router(&mut experts, 1);
-    let mut phase = |passes: usize, miss: usize| {
+    // Attention lasts as long as so many reads.
+    let mut phase = |passes: usize, miss: usize, attention: f64| {
         let before = disk(&mut experts);
         for (pass, layer) in (0..passes).flat_map(|pass| [(pass, 0), (pass, 1)]) {
             let sample = token(2 * pass % 64, (2 * pass + miss) % 64);
+            let DiskReport { reads, reading_seconds, .. } = disk(&mut experts);
+            std::thread::sleep(Duration::from_secs_f64(attention * reading_seconds / reads.max(1) as f64));
             let [got, expected] = [&mut experts, &mut whole].map(|experts| try_layer(experts, layer, &sample).unwrap());
             assert_same_bits(&got, &expected, "with guesses");
         }
         let after = disk(&mut experts);
         (after.reads - before.reads, after.early_reads - before.early_reads)
     };
-    assert_eq!(phase(32, 0), (128, 64));
-    phase(64, 10);
-    assert_eq!(phase(32, 10).1, 0);
-    phase(64, 0);
-    assert!(phase(32, 0).1 > 48);
+    let (reads, early_reads) = phase(32, 0, 10.0);
+    assert!(reads == 128 && early_reads > 48, "{early_reads} of {reads}");
+    phase(64, 10, 10.0);
+    assert_eq!(phase(32, 10, 10.0).1, 0);
+    phase(64, 0, 10.0);
+    assert!(phase(32, 0, 10.0).1 > 48);
+}
+
+/// As a container does, for this thread and those that it starts.
+fn deny_io_uring() {
+    let instruction =
+        |code: u32, k: u32, skipped_if_false| libc::sock_filter { code: code as u16, jt: 0, jf: skipped_if_false, k };
+    let mut filter = [
+        instruction(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0),
+        instruction(libc::BPF_JMP | libc::BPF_JEQ | libc::BPF_K, libc::SYS_io_uring_setup as u32, 1),
+        instruction(libc::BPF_RET | libc::BPF_K, libc::SECCOMP_RET_ERRNO | libc::EPERM as u32, 0),
+        instruction(libc::BPF_RET | libc::BPF_K, libc::SECCOMP_RET_ALLOW, 0),
+    ];
+    let program = libc::sock_fprog { len: filter.len() as u16, filter: filter.as_mut_ptr() };
+    // SAFETY: the kernel copies the program.
+    unsafe {
+        assert_eq!(libc::prctl(libc::PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0), 0);
+        assert_eq!(libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &program), 0);
+    }
+}
+
+#[test]
+fn reads_use_io_uring_and_threads_where_it_is_denied() {
+    let uses_io_uring = || disk(&mut Packed::new(&[small(8)]).with_slots(2)).io_uring;
+    // SAFETY: a null argument is refused, with this error only if the call is allowed.
+    let is_allowed = unsafe { libc::syscall(libc::SYS_io_uring_setup, 1, 0) } < 0
+        && std::io::Error::last_os_error().raw_os_error() == Some(libc::EFAULT);
+    assert_eq!(uses_io_uring(), is_allowed);
+    let denied = move || {
+        deny_io_uring();
+        assert!(!uses_io_uring());
+        a_prompt_reads_each_missing_expert_once_and_leaves_those_used_most();
+        a_damaged_expert_is_an_error_each_time_and_spoils_no_other();
+        a_file_that_is_cut_short_while_in_use_is_an_error_and_no_signal();
+    };
+    std::thread::spawn(denied).join().unwrap();
 }
 
 #[test]
@@ -275,7 +315,7 @@ on_cards! {
                 stream.synchronize().unwrap();
                 assert_same_bits(&buffers.y.read().unwrap(), &try_layer(&mut cpu, layer, &sample).unwrap(), backend.name());
                 // In the place of attention.
-                std::thread::sleep(std::time::Duration::from_millis(10));
+                std::thread::sleep(Duration::from_millis(10));
             }
             assert!(disk(&mut experts).early_reads > 0, "{backend}");
         }

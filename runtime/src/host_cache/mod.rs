@@ -1,11 +1,13 @@
 //! Experts on disk: a cache of records in RAM, whose misses are read from a packed file while the hits are computed.
 
 mod readers;
+mod ring;
 mod slots;
+mod worth;
 
 use std::ptr::null;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use ftgen_checkpoint::Model;
 use ftgen_core::{Size, interrupt};
@@ -13,12 +15,11 @@ use serde::Serialize;
 
 use self::readers::{Read, Readers};
 use self::slots::Slots;
+use self::worth::Worth;
 use crate::memory::HostMemory;
 use crate::store::Records;
 use crate::{Error, Options, Result};
 
-/// A wrong guess takes as much of the disk's time as a right one saves at best.
-const LEAST_PRECISION: f32 = 0.6;
 const MOST_EARLY_READS: usize = 8;
 
 /// Where a layer's records can be read one by one.
@@ -45,6 +46,8 @@ pub struct DiskReport {
     pub read_bytes: u64,
     /// The time in which some read was under way.
     pub reading_seconds: f64,
+    /// Whether reads go through io_uring. Where that is denied, threads make them.
+    pub io_uring: bool,
 }
 
 /// The RAM for experts of this many bytes, or `None` if they all stay there.
@@ -70,8 +73,7 @@ pub struct HostCache {
     records: Vec<*const u8>,
     /// The layer that was last guessed for, and the guesses that RAM lacked.
     guesses: (usize, Vec<usize>),
-    /// A running mean of whether such a guess is right.
-    precision: f32,
+    worth: Worth,
     report: DiskReport,
 }
 
@@ -96,7 +98,7 @@ impl HostCache {
             missing: Vec::with_capacity(most),
             awaited: 0,
             guesses: (0, Vec::new()),
-            precision: 1.0,
+            worth: Worth::default(),
             arrived: Vec::with_capacity(most),
             records: vec![null(); most],
         }))
@@ -107,7 +109,8 @@ impl HostCache {
     }
 
     pub fn report(&self) -> DiskReport {
-        DiskReport { reading_seconds: self.readers.busy_time().as_secs_f64(), ..self.report }
+        let (reading_seconds, io_uring) = (self.readers.busy_time().as_secs_f64(), self.readers.has_ring());
+        DiskReport { reading_seconds, io_uring, ..self.report }
     }
 
     pub fn memory(&self) -> Arc<HostMemory> {
@@ -129,9 +132,10 @@ impl HostCache {
         tokens: usize,
         mut compute: impl FnMut(&[*const u8]) -> Result<()>,
     ) -> Result<()> {
+        self.worth.stepped(Instant::now());
         self.settle_guesses()?;
         for guess in self.guesses.1.drain(..).filter(|_| self.guesses.0 == layer) {
-            self.precision += (f32::from(ids.contains(&(guess as i32))) - self.precision) / 64.0;
+            self.worth.proved(ids.contains(&(guess as i32)));
         }
         self.missing.clear();
         self.awaited = self.slots.route(layer, ids, tokens, &mut self.arrived, &mut self.missing);
@@ -148,16 +152,17 @@ impl HostCache {
         served
     }
 
-    /// Starts reading those of a layer's likely experts that RAM lacks, while such guesses are mostly right.
+    /// Starts reading those of a layer's likely experts that RAM lacks, as far as that pays.
     pub fn expect(&mut self, layer: usize, guesses: impl Iterator<Item = usize>) {
         // The next step reports a disk that is stuck.
         let Ok(()) = self.settle_guesses() else { return };
         let room = self.slots.room_for_guesses(layer).min(MOST_EARLY_READS).saturating_sub(self.readers.under_way());
         self.guesses = (layer, guesses.filter(|&expert| self.slots.lacks(layer, expert)).take(room).collect());
-        if self.precision < LEAST_PRECISION {
-            return;
-        }
-        for expert in self.guesses.1.clone() {
+        self.worth.guessed(Instant::now());
+        let DiskReport { reads, reading_seconds, .. } = self.report();
+        let mut guesses = self.guesses.1.clone();
+        guesses.truncate(self.worth.reads(reading_seconds / reads as f64));
+        for expert in guesses {
             if self.slots.lacks(layer, expert) && self.start_read(layer, expert) {
                 self.slots.mark_as_guess(layer, expert);
                 self.report.early_reads += 1;

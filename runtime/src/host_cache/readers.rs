@@ -1,5 +1,5 @@
-//! The threads that read records and check their checksums. Each read is a whole record, which the kernel cuts into
-//! many requests, so a few blocking ones fill a drive's queue.
+//! The threads that check records against their checksums, and also read them where there is no [`Ring`]. Each read is
+//! a whole record, which the kernel cuts into many requests, so a few fill a drive's queue.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 use ftgen_core::os::process::forks;
 
 use super::PackedLayer;
+use super::ring::Ring;
 use crate::memory::HostMemory;
 use crate::{Error, Result};
 
@@ -32,16 +33,19 @@ type Outcome = ftgen_checkpoint::Result<()>;
 type Answer = ((usize, usize), Outcome, Instant);
 
 impl Read {
-    /// Nothing else may touch the bytes meanwhile.
-    unsafe fn run(self) -> Answer {
-        let start = self.memory.start().wrapping_add(self.bytes.start);
+    pub fn target(&self) -> *mut u8 {
+        self.memory.start().wrapping_add(self.bytes.start)
+    }
+
+    /// Reads the record unless it has come whole and intact, which also finds the cause of a fault. Nothing else may
+    /// touch the bytes meanwhile.
+    unsafe fn finish(self, has_come: bool) -> Answer {
         // SAFETY: the range is within the memory, and the caller keeps others from it.
-        let record = unsafe { std::slice::from_raw_parts_mut(start, self.bytes.len()) };
-        (
-            (self.layer, self.expert),
-            self.source.file.pack_expert(self.source.number, self.expert, record),
-            Instant::now(),
-        )
+        let record = unsafe { std::slice::from_raw_parts_mut(self.target(), self.bytes.len()) };
+        let PackedLayer { file, number } = &self.source;
+        let is_done = has_come && file.is_intact(*number, self.expert, record);
+        let outcome = if is_done { Ok(()) } else { file.pack_expert(*number, self.expert, record) };
+        ((self.layer, self.expert), outcome, Instant::now())
     }
 }
 
@@ -57,6 +61,8 @@ pub struct Readers {
 }
 
 struct Crew {
+    ring: Option<Arc<Ring>>,
+    /// Without a ring.
     reads: Sender<Read>,
     answers: Receiver<Answer>,
     threads: Vec<JoinHandle<()>>,
@@ -67,16 +73,21 @@ impl Crew {
     /// `None` if no thread can start.
     fn start() -> Option<Self> {
         let ((reads, queue), (reply, answers)) = (channel::<Read>(), channel());
-        let queue = Arc::new(Mutex::new(queue));
+        // It needs room for the reads, and for an end for each thread.
+        let (ring, queue) = (Ring::new(2 * THREADS).map(Arc::new), Arc::new(Mutex::new(queue)));
         let spawn = |index| {
-            let (queue, reply) = (queue.clone(), reply.clone());
-            let next = move || queue.lock().ok()?.recv().ok();
+            let (ring, queue, reply) = (ring.clone(), queue.clone(), reply.clone());
+            let next = move || match &ring {
+                Some(ring) => ring.next(),
+                None => Some((queue.lock().ok()?.recv().ok()?, false)),
+            };
             // SAFETY: the promise of whoever called `Readers::read`.
-            let serve = move || std::iter::from_fn(next).for_each(|read| _ = reply.send(unsafe { read.run() }));
+            let answer = move |(read, has_come): (Read, bool)| _ = reply.send(unsafe { read.finish(has_come) });
+            let serve = move || std::iter::from_fn(next).for_each(answer);
             Builder::new().name(format!("ftgen-disk-{index}")).spawn(serve).ok()
         };
         let threads: Vec<_> = (0..THREADS).map_while(spawn).collect();
-        (!threads.is_empty()).then(|| Self { reads, answers, threads, forks: forks() })
+        (!threads.is_empty()).then(|| Self { ring, reads, answers, threads, forks: forks() })
     }
 }
 
@@ -108,6 +119,10 @@ impl Readers {
         self.under_way < THREADS
     }
 
+    pub fn has_ring(&self) -> bool {
+        self.crew.as_ref().is_some_and(|crew| crew.ring.is_some())
+    }
+
     pub fn busy_time(&self) -> Duration {
         self.busy.0
     }
@@ -121,10 +136,12 @@ impl Readers {
         }
         self.under_way += 1;
         match &self.crew {
+            // SAFETY: the caller's promise.
+            Some(Crew { ring: Some(ring), .. }) => unsafe { ring.start(read) },
             // If no thread is left, the read misses its deadline.
             Some(crew) => _ = crew.reads.send(read),
             // SAFETY: the caller's promise.
-            None => self.answers.push_back(unsafe { read.run() }),
+            None => self.answers.push_back(unsafe { read.finish(false) }),
         }
     }
 
@@ -153,6 +170,9 @@ impl Drop for Readers {
             return std::mem::forget(crew);
         }
         drop(crew.reads);
+        if let Some(ring) = &crew.ring {
+            crew.threads.iter().for_each(|_| ring.end());
+        }
         if !self.is_stuck {
             crew.threads.into_iter().for_each(|thread| drop(thread.join()));
         }

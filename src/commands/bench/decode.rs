@@ -3,7 +3,7 @@
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use ftgen_runtime::profile::Hardware;
@@ -15,7 +15,7 @@ use serde::Serialize;
 use super::measure::median;
 use super::plot::Chart;
 use super::table::{Table, figure, percent};
-use super::tokens::{Between, Routes, Tokens};
+use super::tokens::{Between, Routes, Tokens, linger};
 use super::trace::Trace;
 use super::{Common, guesses};
 use crate::commands::arguments::{ModelArguments, RunArguments, one_of, share};
@@ -45,7 +45,7 @@ pub struct Arguments {
     /// A step's tokens follow each other in the trace, as drafted ones do, rather than belong to separate sequences
     #[arg(long, requires = "trace", help_heading = "Workload")]
     drafts: bool,
-    /// Keep the GPU busy for so many µs before each layer, as attention would, and measure with and without looking
+    /// Keep the GPU, or on `cpu` one thread, busy for so many µs before each layer, as attention would, and measure with and without looking
     /// ahead. The times leave the gaps out
     #[arg(long, value_delimiter = ',', value_name = "MICROSECONDS", value_parser = clap::value_parser!(u32).range(0..=100_000), help_heading = "Workload")]
     gap_us: Vec<u32>,
@@ -292,13 +292,6 @@ impl Bench<'_> {
             self.cases.push(case);
         }
         Ok(())
-    }
-}
-
-fn linger(time: Duration) {
-    let start = Instant::now();
-    while start.elapsed() < time {
-        std::hint::spin_loop();
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::ffi::c_void;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use ftgen_formats::LayerSpec;
@@ -121,9 +121,10 @@ impl<'a> Tokens<'a> {
                 times
             }
             None => {
+                let gaps_us = self.between.gap.as_secs_f64() * 1e6 * self.layers.len() as f64;
                 let time = |(ids, pass): (&Vec<_>, _)| {
                     let x = self.inputs(pass, ids);
-                    micros(|| self.pass_on_cpu(experts, ids, &x))
+                    micros(|| self.pass_on_cpu(experts, ids, &x)).map(|all| all - gaps_us)
                 };
                 ids.iter().zip(first..).map(time).collect::<Result<_>>()?
             }
@@ -185,6 +186,7 @@ impl<'a> Tokens<'a> {
         for ((number, records), (x, ids)) in self.layers.iter().zip(inputs) {
             let values = self.batch * records.spec.hidden;
             let step = HostStep { x: &x[..values], ids, weights: &self.sample.weights };
+            linger(self.between.gap);
             experts.forward(*number, &step, &mut self.y[..values])?;
         }
         Ok(())
@@ -231,5 +233,12 @@ impl<'a> Tokens<'a> {
         queued?;
         experts.check()?;
         marks.chunks(2).map(|marks| Ok(marks[1].since(&marks[0])?.as_secs_f64() * 1e6 - gaps_us)).collect()
+    }
+}
+
+pub fn linger(time: Duration) {
+    let start = Instant::now();
+    while start.elapsed() < time {
+        std::hint::spin_loop();
     }
 }
