@@ -22,7 +22,7 @@ class FreeToken:
         # Its own address is a fixed port, which the arms cannot share.
         self._rendezvous = tempfile.TemporaryDirectory()
         EngineConfig.distributed_addr = f"file://{self._rendezvous.name}/ranks"
-        # The arms load at once, and full teams of spinning threads would take them minutes. Its experts have a pool apart.
+        # The arms load at once, and full teams of spinning threads would take minutes. Its CPU pool is apart.
         torch.set_num_threads(2)
         self._llm = LLM(
             folder, max_running_req=MOST_SEQUENCES, num_page_override=1 << 16, moe_collect_stats=True, **settings
