@@ -68,7 +68,7 @@ def stock_settings(arguments: argparse.Namespace, model: Path) -> dict[str, dict
         in_place = {"cpu_offload_gb": gib, "cpu_offload_params": ["experts"]}
         copied = {"offload_group_size": 4, "offload_num_in_group": 3, "offload_params": ["experts"]}
         return {"read in place": in_place, "copied ahead": copied}
-    cache = {"moe_cache_rate": CACHED, "moe_prefill_hit_d2d": True}
+    cache: dict[str, Any] = {"moe_cache_rate": CACHED, "moe_prefill_hit_d2d": True}
     if arguments.layers * CACHED < 2:
         # It needs room for a whole layer, and for two to overlap a prompt's copies.
         cache = {"moe_cache_rate": 1.0, "moe_prefill_overlap": False}
