@@ -22,7 +22,7 @@ pub struct Targets {
     /// GPUs such as `sm_86`, `8.9`, `RTX 4090` or `gfx1100`, or `none`. By default, this machine's GPU if it has one. Unless
     /// it is `none`, the bundle also gets CUDA and HIP source, which is compiled at load for any other card.
     pub gpu: Option<Vec<String>>,
-    /// By default, both.
+    /// By default, `Fast` and `Precise`.
     pub precision: Option<Precision>,
 }
 
@@ -115,7 +115,7 @@ impl Targets {
         }
         let mut keys = Vec::new();
         for layer in layers {
-            for &precision in self.precision.as_ref().map_or(Precision::ALL, std::slice::from_ref) {
+            for &precision in self.precision.as_ref().map_or(Precision::USUAL, std::slice::from_ref) {
                 let problem = Problem { layer: layer.clone(), precision };
                 let key = |(family, target)| Key { family, problem: problem.clone(), target };
                 keys.extend(distinct(targets.clone()).into_iter().map(key));

@@ -10,5 +10,5 @@ pub const SMALL_CODE: usize = 8;
 
 /// For a matrix that multiplies x. `precise` has a whole second plane instead.
 pub fn is_kept(format: &Format, precision: Precision) -> bool {
-    precision == Precision::Fast && !format.is_float()
+    precision.basis() == Precision::Fast && !format.is_float()
 }

@@ -10,23 +10,36 @@ named_enum! {
         Fast = "fast",
         /// At most 6e-3.
         Precise = "precise",
+        /// At most 1.5e-1. It is `Fast`, except that a GPU multiplies prompts in FP8 where the card and the format allow.
+        Fp8 = "fp8",
     }
 }
 
 impl Precision {
+    /// Those that are built and checked unless one is named.
+    #[doc(hidden)]
+    pub const USUAL: &[Self] = &[Self::Fast, Self::Precise];
+
     /// The bound, for each token.
     pub const fn tolerance(self) -> f64 {
         match self {
             Self::Fast => 2.5e-2,
             Self::Precise => 6e-3,
+            Self::Fp8 => 1.5e-1,
         }
+    }
+
+    /// The precision whose arithmetic it has wherever it has none of its own.
+    #[doc(hidden)]
+    pub const fn basis(self) -> Self {
+        if let Self::Fp8 = self { Self::Fast } else { self }
     }
 
     /// The int8 planes that hold an activation.
     #[doc(hidden)]
     pub const fn planes(self) -> usize {
         match self {
-            Self::Fast => 1,
+            Self::Fast | Self::Fp8 => 1,
             Self::Precise => 2,
         }
     }

@@ -1,5 +1,6 @@
 //! The GPU architectures that kernels are generated for.
 
+use crate::abi::prefill::Operand::{self, Bf16, E4m3};
 use crate::{Error, Result};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
@@ -51,6 +52,8 @@ pub struct Row {
     /// The multiprocessors of a data-centre card, whose memory is fast enough to need deep rings of copies.
     pub data_centre: Option<usize>,
     pub matrix_unit: MatrixUnit,
+    /// The narrowest that those instructions multiply at a gain.
+    pub operand: Operand,
     /// A kernel can start while the one before it ends.
     pub overlaps_launches: bool,
     /// Follows the architecture's name where the matrix unit exists only in such a variant.
@@ -62,23 +65,25 @@ const fn row(
     shared_kib: usize,
     data_centre: Option<usize>,
     matrix_unit: MatrixUnit,
+    operand: Operand,
     overlaps_launches: bool,
     variant: &'static str,
 ) -> Row {
-    Row { from_sm, shared_bytes: shared_kib << 10, data_centre, matrix_unit, overlaps_launches, variant }
+    Row { from_sm, shared_bytes: shared_kib << 10, data_centre, matrix_unit, operand, overlaps_launches, variant }
 }
 
 #[rustfmt::skip]
 const ROWS: &[Row] = &[
-    row(0,    64, None,      MatrixUnit::Basic,     false, ""),  // Turing, AMD and the generic targets
-    row(80,  163, Some(108), MatrixUnit::Warp,      false, ""),  // A100
-    row(86,   99, None,      MatrixUnit::Warp,      false, ""),  // RTX 30
-    row(87,  163, None,      MatrixUnit::Warp,      false, ""),  // Orin
-    row(88,   99, None,      MatrixUnit::Warp,      false, ""),  // RTX 40
-    row(90,  227, Some(132), MatrixUnit::Warpgroup, true,  "a"), // H100
-    row(100, 227, Some(148), MatrixUnit::Warp,      true,  ""),  // B200
-    row(110, 227, None,      MatrixUnit::Warp,      true,  ""),  // Thor
-    row(120,  99, None,      MatrixUnit::Warp,      true,  ""),  // RTX 50, and whatever comes later
+    row(0,    64, None,      MatrixUnit::Basic,     Bf16, false, ""),  // Turing, AMD and the generic targets
+    row(80,  163, Some(108), MatrixUnit::Warp,      Bf16, false, ""),  // A100
+    row(86,   99, None,      MatrixUnit::Warp,      Bf16, false, ""),  // RTX 30
+    row(87,  163, None,      MatrixUnit::Warp,      Bf16, false, ""),  // Orin
+    row(88,   99, None,      MatrixUnit::Warp,      Bf16, false, ""),
+    row(89,   99, None,      MatrixUnit::Warp,      E4m3, false, ""),  // RTX 40
+    row(90,  227, Some(132), MatrixUnit::Warpgroup, E4m3, true,  "a"), // H100
+    row(100, 227, Some(148), MatrixUnit::Warp,      Bf16, true,  ""),  // B200, whose mma.sync widens FP8
+    row(110, 227, None,      MatrixUnit::Warp,      Bf16, true,  ""),  // Thor
+    row(120,  99, None,      MatrixUnit::Warp,      E4m3, true,  ""),  // RTX 50, and whatever comes later
 ];
 
 /// Beginnings of card names, in lower case and without their maker's words. Workstation cards of other generations

@@ -12,7 +12,7 @@ use crate::gpu::driver::Device;
 use crate::gpu::executor::most_overhead_bytes;
 use crate::load::{advice_to_pack, owned, owned_bytes};
 use crate::profile::{Hardware, Profile, Served};
-use crate::{Backend, Bundle, Error, Model, Options, Result, host_cache, memory};
+use crate::{Backend, Bundle, Error, Model, Options, Precision, Result, host_cache, memory};
 
 #[derive(Clone)]
 pub struct Setup {
@@ -125,6 +125,9 @@ impl Setup {
             if setup.decided.backend == Backend::Gpu && options.tuned_decode_tokens {
                 setup.decided.max_decode_tokens = profile.decode_tokens(problem, card);
             }
+        }
+        if options.precision == Precision::Fp8 && (setup.devices.is_empty() || !options.uses_prefill()) {
+            setup.fallbacks.push("nothing is multiplied in FP8: only a GPU's prefill kernels do that".into());
         }
         match tier {
             Ok(reasons) if setup.uses_cpu() => setup.fallbacks.extend(reasons),

@@ -87,8 +87,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
     });
     let mut tiers = Tier::available();
     tiers.retain(|tier| bundle.units.iter().any(|unit| unit.key.target == tier.name()));
-    let mut variants = Variant::all(&tiers, device.is_some());
-    variants.retain(|variant| targets.precision.is_none_or(|only| only == variant.precision));
+    let variants = Variant::all(&tiers, device.is_some(), targets.precision);
     let (mut checks, progress) = (Vec::new(), count_progress("checking kinds of layer", layers.len()));
     for layer in layers.iter().filter(|_| !variants.is_empty()) {
         let count = model.checkpoint.layers().iter().filter(|other| other.spec == *layer).count();

@@ -29,14 +29,15 @@ pub struct Variant {
 
 impl Variant {
     /// The CPU on each tier, and each GPU backend if there is a GPU. The best tier comes first.
-    pub fn all(tiers: &[Tier], gpu: bool) -> Vec<Self> {
+    pub fn all(tiers: &[Tier], gpu: bool, only: Option<Precision>) -> Vec<Self> {
         let mut places: Vec<_> = tiers.iter().map(|&tier| (Backend::Cpu, Some(tier))).collect();
         if gpu {
             places.extend([(Backend::Gpu, None), (Backend::Offload, None)]);
             places.extend(tiers.first().map(|&tier| (Backend::Hybrid, Some(tier))));
         }
-        let precisions = |(backend, isa)| Precision::ALL.iter().map(move |&precision| Self { backend, isa, precision });
-        places.into_iter().flat_map(precisions).collect()
+        let precisions = only.as_ref().map_or(Precision::USUAL, std::slice::from_ref);
+        let variants = |(backend, isa)| precisions.iter().map(move |&precision| Self { backend, isa, precision });
+        places.into_iter().flat_map(variants).collect()
     }
 
     pub fn setup(self, layer: &LayerSpec, options: &Options, device: Option<&Device>) -> Setup {

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use ftgen::kernels::tuned_schedules;
-use ftgen::{Backend, Bundle, Model, Options};
+use ftgen::{Backend, Bundle, Model, Options, Precision};
 use ftgen_checkpoint::Layer;
 use ftgen_codegen::Key;
 use ftgen_runtime::cpu::tier::Tier;
@@ -68,8 +68,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
         layers.retain(|layer| all.iter().find(|first| first.spec == layer.spec) == Some(layer));
     }
     let given = arguments.bundle.as_ref().map(Bundle::open).transpose()?;
-    let (mut variants, device, mut skipped) = plan(&options, given.as_ref())?;
-    variants.retain(|variant| arguments.execution.tuning.precision.is_none_or(|only| only == variant.precision));
+    let (variants, device, mut skipped) = plan(&options, arguments.execution.tuning.precision, given.as_ref())?;
 
     let setup = |layer: &Layer, variant: Variant| variant.setup(&layer.spec, &options, device.as_ref());
     let mut keys: Vec<Key> =
@@ -123,7 +122,11 @@ pub fn run(arguments: Arguments) -> Result<()> {
 }
 
 /// What this machine can run of what the options ask for, and why not the rest.
-fn plan(options: &Options, bundle: Option<&Bundle>) -> Result<(Vec<Variant>, Option<Device>, Vec<Skipped>)> {
+fn plan(
+    options: &Options,
+    only: Option<Precision>,
+    bundle: Option<&Bundle>,
+) -> Result<(Vec<Variant>, Option<Device>, Vec<Skipped>)> {
     let mut skipped = Vec::new();
     let lacks = |targets: &[&str]| {
         let has = |bundle: &Bundle| bundle.units.iter().any(|unit| targets.contains(&unit.key.target.as_str()));
@@ -145,7 +148,7 @@ fn plan(options: &Options, bundle: Option<&Bundle>) -> Result<(Vec<Variant>, Opt
         skipped.push(Skipped { what: "gpu, offload, hybrid".to_owned(), reason });
         None
     });
-    let mut variants = Variant::all(&tiers, device.is_some());
+    let mut variants = Variant::all(&tiers, device.is_some(), only);
     variants.retain(|variant| [Backend::Auto, variant.backend].contains(&options.backend));
     let relevant =
         skipped.iter().skip(if options.backend == Backend::Auto { 0 } else { skipped.len().saturating_sub(1) });

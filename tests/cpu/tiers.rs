@@ -93,7 +93,7 @@ fn every_feature_is_precise_on_request() {
 #[test]
 #[ignore = "takes minutes"]
 fn every_layer_at_both_precisions() {
-    for (&tier, &precision) in TESTED.iter().flat_map(|tier| Precision::ALL.iter().map(move |kind| (tier, kind))) {
+    for (&tier, &precision) in TESTED.iter().flat_map(|tier| Precision::USUAL.iter().map(move |kind| (tier, kind))) {
         check(tier, precision, &[format_layers(), every_feature()].concat());
     }
 }

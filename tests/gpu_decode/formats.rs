@@ -35,7 +35,7 @@ on_cards! {
 on_cards! {
     [hip_wave64 = "gfx942"]
     fn every_feature(card: &Card) {
-        check_all(card, &layers::every_feature(), |index| Precision::ALL[index % 2]);
+        check_all(card, &layers::every_feature(), |index| Precision::USUAL[index % 2]);
     }
 }
 
@@ -51,7 +51,7 @@ on_cards! {
 #[ignore = "needs a GPU"]
 fn every_format_alone_at_both_precisions() {
     let (card, layers) = (Card::hardware(), [layers::every_format(), layers::every_feature()].concat());
-    Precision::ALL.par_iter().for_each(|&precision| check_all(&card, &layers, |_| precision));
+    Precision::USUAL.par_iter().for_each(|&precision| check_all(&card, &layers, |_| precision));
 }
 
 #[test]

@@ -83,9 +83,19 @@ fn cards_with_little_shared_memory_are_accurate() {
 #[test]
 #[ignore = "needs a GPU"]
 fn every_height_of_every_instruction_set_is_accurate() {
-    let (card, layer) = (Card::hardware(), [uniform("q4_k")]);
+    let (card, counts) = (Card::hardware(), [3, 50, 90, 120, 140, 333]);
     let schedules = ["", "generation=80,height=96", "generation=75,height=32", "generation=0,height=16"];
-    schedules
-        .par_iter()
-        .for_each(|schedule| check(&card, &layer, Precision::Fast, schedule, &[3, 50, 90, 120, 140, 333]));
+    schedules.par_iter().for_each(|schedule| check(&card, &[uniform("q4_k")], Precision::Fast, schedule, &counts));
+    let schedules = ["", "generation=89,height=96"];
+    schedules.par_iter().for_each(|schedule| check(&card, &[uniform("mxfp4")], Precision::Fp8, schedule, &counts));
+}
+
+// The sanitizers run this one, since racecheck cannot follow a stage that one lane hands back for its warp.
+on_cards! {
+    [emulated = "sm_90"]
+    fn every_lane_can_hand_a_stage_back(card: &Card) {
+        let schedule = "height=32,arrivals=32";
+        check(card, &[uniform("q4_k")], Precision::Fast, schedule, &[3, 40]);
+        check(card, &[uniform("mxfp4")], Precision::Fp8, schedule, &[3, 40]);
+    }
 }

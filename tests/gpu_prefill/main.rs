@@ -3,6 +3,7 @@
 mod command;
 mod edges;
 mod formats;
+mod fp8;
 mod large;
 mod machine_code;
 mod rig;

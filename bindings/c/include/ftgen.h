@@ -6,7 +6,7 @@
  * Options are the members of one JSON object. Each may be left out; docs/embedding.md gives their defaults.
  *
  *   The model  format, activation, alpha, limit, caps, weight_on_input, revision, adapter, writer, ignore
- *   Kernels    bundle, precision ("fast", "precise"), reproducible, ignore_profile
+ *   Kernels    bundle, precision ("fast", "precise", "fp8"), reproducible, ignore_profile
  *   Where      backend ("auto", "cpu", "gpu", "offload", "hybrid"), layers, experts, host_bytes, trace
  *   The CPU    threads, cores, rank, openmp, isa, dedup
  *   The GPU    device, current_context, max_decode_tokens, tuned_decode_tokens, workspace_bytes

@@ -46,7 +46,7 @@ impl Method {
             // `precise` too little of its bound. Gate and up are multiplied together, so they need the same input.
             Self::Gemm => {
                 let pairs = (isa.has("avx512bf16") || isa.has("bf16")) && every(layer, Format::is_float);
-                (isa.has("amx_bf16") || pairs) && *precision == Precision::Fast && !is_permuted(layer)
+                (isa.has("amx_bf16") || pairs) && precision.basis() == Precision::Fast && !is_permuted(layer)
             }
         }
     }

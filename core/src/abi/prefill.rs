@@ -28,8 +28,29 @@ impl Strategy {
     }
 }
 
+/// What the matrix unit multiplies, by PTX's name. Later ones are narrower.
+#[derive(Clone, Copy, Debug, Default, PartialEq, PartialOrd, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Operand {
+    #[default]
+    Bf16,
+    E4m3,
+}
+
+impl Operand {
+    pub const fn bytes(self) -> usize {
+        match self {
+            Self::Bf16 => 2,
+            Self::E4m3 => 1,
+        }
+    }
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct PrefillPlan {
+    /// Unless it is bf16, each pass has a kernel `narrow_NAME`, which converts its input.
+    #[serde(default)]
+    pub operand: Operand,
     /// In launch order; the last is down.
     pub passes: Vec<PassPlan>,
     /// The most routes in a tile.

@@ -45,7 +45,9 @@ impl Bundle {
 
     /// The unit of the first of these targets that the bundle has, or an error that says what it has instead.
     pub fn require(&self, family: Family, problem: &Problem, targets: &[&str]) -> Result<&Unit> {
-        targets.iter().find_map(|target| self.find(family, problem, target)).ok_or_else(|| {
+        let basis = Problem { precision: problem.precision.basis(), ..problem.clone() };
+        let find = |target: &&str| self.find(family, problem, target).or_else(|| self.find(family, &basis, target));
+        targets.iter().find_map(find).ok_or_else(|| {
             let keys = || self.units.iter().map(|unit| &unit.key);
             let list = |names: std::collections::BTreeSet<String>| Vec::from_iter(names).join(", ");
             Error::Bundle(if keys().any(|key| key.problem == *problem) {

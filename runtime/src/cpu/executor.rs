@@ -52,7 +52,8 @@ impl CpuExecutor {
     pub fn new(bundle: &Bundle, options: &Options) -> Result<Self> {
         let units = |tier: Tier| {
             bundle.units.iter().filter(move |Unit { key, .. }| {
-                key.family == Family::Cpu && key.target == tier.name() && key.problem.precision == options.precision
+                let is_as_precise = key.problem.precision.basis() == options.precision.basis();
+                key.family == Family::Cpu && key.target == tier.name() && is_as_precise
             })
         };
         let wanted = options.isa.as_deref().map(Tier::from_user).transpose()?;

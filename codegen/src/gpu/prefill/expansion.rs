@@ -1,8 +1,9 @@
-//! How a matrix's stored words become bf16: which of the template's recipes applies, and the programs that feed it.
+//! How a matrix's stored words become operands: which of the template's recipes applies, and the programs that feed it.
 
 use std::cell::RefCell;
 
-use ftgen_formats::{Codes, Encoding, Float, Format, GRANULE, Header, Integer, MatrixLayout, Role};
+use ftgen_core::abi::prefill;
+use ftgen_formats::{Codes, Encoding, Field, Float, Format, GRANULE, Header, Integer, MatrixLayout, Role};
 use serde::Serialize;
 
 use crate::gpu::print;
@@ -29,6 +30,9 @@ enum Recipe {
     PairedBytes,
     PairedE4m3,
     PairedE2m1,
+    NarrowStored,
+    NarrowIntegers,
+    NarrowE2m1,
 }
 
 impl Recipe {
@@ -53,15 +57,44 @@ impl Recipe {
         }
     }
 
+    /// The recipe that gives a row's weights of one step exactly, as E4M3 numbers times one factor.
+    fn narrow(format: &Format) -> Option<Self> {
+        let has_one_factor = format.fields.iter().all(|field| field.role != Role::Min && field.period >= 4 * GRANULE);
+        let is_power_of_two = |field: &Field| field.encoding == Encoding::Float(Float::E8m0) && field.period >= GRANULE;
+        let zeros = match format.field(Role::Zero).map(|field| field.encoding) {
+            Some(Encoding::Integer(zero)) => [zero.offset, zero.value(zero.mask())],
+            _ => [0; 2],
+        };
+        match format.codes {
+            Codes::Float(Float::E4m3) if has_one_factor => Some(Self::NarrowStored),
+            // E4M3 holds every integer up to 16.
+            Codes::Integer(Integer { bits: ..=4, step: 1, offset })
+                if has_one_factor && zeros.iter().all(|zero| (0..=16).contains(&(zero - offset))) =>
+            {
+                Some(Self::NarrowIntegers)
+            }
+            Codes::Table(E2M1) if matches!(&format.fields[..], [scale] if is_power_of_two(scale)) => {
+                Some(Self::NarrowE2m1)
+            }
+            _ => None,
+        }
+    }
+
     /// The powers of two that the scale and the epilogue make up for.
     const fn gains(self) -> (i32, i32) {
         match self {
             Self::E4m3 => (8, 0),
             Self::PairedE4m3 => (120 - DEFERRED_LOG2, DEFERRED_LOG2),
             Self::PairedE2m1 => (127 - DEFERRED_LOG2, DEFERRED_LOG2),
+            Self::NarrowIntegers => (0, 9),
+            Self::NarrowE2m1 => (0, -5),
             _ => (0, 0),
         }
     }
+}
+
+pub fn fits_e4m3(format: &Format) -> bool {
+    Recipe::narrow(format).is_some()
 }
 
 /// The columns that a lane decodes in a step: a granule, or half of one where that would crowd shared memory.
@@ -123,9 +156,12 @@ pub struct Expansion {
 
 impl Expansion {
     /// `paired` allows bf16 arithmetic, which is cheaper and rounds scales too. A codebook is called `grid_name`.
-    pub fn new(matrix: &MatrixLayout, paired: bool, grid_name: &str) -> Self {
+    pub fn new(matrix: &MatrixLayout, operand: prefill::Operand, paired: bool, grid_name: &str) -> Self {
         let format = &matrix.spec.format;
-        let recipe = Recipe::of(format, paired);
+        let recipe = match operand {
+            prefill::Operand::Bf16 => Recipe::of(format, paired),
+            prefill::Operand::E4m3 => Recipe::narrow(format).expect("the operand was chosen by the formats"),
+        };
         let (gain, deferred) = recipe.gains();
         let (mut graph, reader) = (Graph::default(), RunReader { format, fields: RefCell::default() });
         let mut decoder = Decoder { graph: &mut graph, format, layout: &matrix.block, reader: &reader };
@@ -138,10 +174,10 @@ impl Expansion {
         let groups = if run(format) == GRANULE { Decoder::groups(format) } else { 1 };
         let groups: Vec<_> = (0..groups).map(|group| affine(&mut decoder, group, codes, gain)).collect();
 
-        let quads = run(format) / 4;
+        let slices = run(format) * operand.bytes() / 8;
         let first_use = |input| {
             let uses = |word: &Value| graph.needed(&[*word]).iter().any(|(_, op)| *op == Op::Input(input));
-            words.iter().position(uses).map_or(0, |word| word * quads / words.len())
+            words.iter().position(uses).map_or(0, |word| word * slices / words.len())
         };
         let body = |results: &[Value], returned: String| {
             let input = |op| if let Op::Input(index) = op { format!("in[{index}]") } else { unreachable!("{op:?}") };

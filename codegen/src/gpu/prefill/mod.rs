@@ -6,7 +6,7 @@ mod pass;
 use ftgen_core::Precision;
 use ftgen_core::abi::FAULT_BAD_ID;
 use ftgen_core::abi::KernelStruct;
-use ftgen_core::abi::prefill::{PrefillArguments, PrefillPlan, ROW_THREADS, SortedRoute, Strategy, Tile};
+use ftgen_core::abi::prefill::{Operand, PrefillArguments, PrefillPlan, ROW_THREADS, SortedRoute, Strategy, Tile};
 use ftgen_core::target::{MatrixUnit, Target};
 use ftgen_formats::{Activation, RecordLayout};
 use pass::{Product, Shape};
@@ -30,12 +30,14 @@ pub fn knobs(key: &Key) -> Vec<Knob> {
     };
     vec![
         Knob::new("height", height, heights),
-        // Quads expanded between two commits to the matrix unit.
+        // Products between two commits to the matrix unit.
         Knob::new("batch", 1, if unit == MatrixUnit::Warpgroup { vec![1, 2] } else { vec![1] }),
         // 0 is the ragged strategy, -1 a launch per expert, and any other value the threshold of pad-and-clip.
         Knob::new("threshold", 0, [0, 128, 256, 512]),
         // The newest NVIDIA instructions to use. Lowering it runs an older card's code on a newer one.
         Knob::new("generation", NEWEST_GENERATION, [NEWEST_GENERATION]),
+        // The lanes that hand a warp's stage back. One is enough, but racecheck can follow only all 32.
+        Knob::new("arrivals", 1, [1]),
     ]
 }
 
@@ -44,14 +46,20 @@ pub fn generate(key: &Key, schedule: &Schedule) -> Result<Generated> {
     let (choices, row) = (Choices::new(knobs(key), schedule), target.row());
     let is_tile = |height| (16..=256).contains(&height) && height % 16 == 0;
     let tallest = choices.checked("height", "a multiple of 16, up to 256", is_tile)? as usize;
-    let generation = choices.checked("generation", "0, 75, 80 or 90", |value| matches!(value, 0 | 75 | 80 | 90))?;
+    let is_generation = |value| matches!(value, 0 | 75 | 80 | 89 | 90);
+    let generation = choices.checked("generation", "0, 75, 80, 89 or 90", is_generation)?;
     let thresholds = -1..=i64::from(Strategy::MOST_THRESHOLD);
     let threshold =
         choices.checked("threshold", format!("-1 to {}", thresholds.end()), |value| thresholds.contains(&value))?;
     let record = RecordLayout::new(layer);
     let passes = Product::all(&record);
-    let shape = fit(&passes, &target, tallest, key.problem.precision.planes());
+    let precision = key.problem.precision;
+    let may_narrow = precision == Precision::Fp8 && row.operand >= Operand::E4m3 && generation >= 89;
+    let is_exact = layer.matrices().all(|(_, matrix)| expansion::fits_e4m3(&matrix.format));
+    let operand = if may_narrow && is_exact { Operand::E4m3 } else { Operand::Bf16 };
+    let shape = fit(&passes, &target, tallest, precision.planes(), operand);
     let plan = PrefillPlan {
+        operand,
         passes: passes.iter().map(|pass| pass.plan(shape)).collect(),
         tile_routes: shape.height / shape.planes,
         gemm_threads: shape.warps as u32 * 48,
@@ -64,7 +72,7 @@ pub fn generate(key: &Key, schedule: &Schedule) -> Result<Generated> {
     };
     // Each height is a copy of the main loop. They are closer at the top, where the matrix unit sets the pace.
     let is_height = |height: &usize| height.is_multiple_of(32) || height + 16 >= shape.height;
-    let paired = key.problem.precision == Precision::Fast && row.matrix_unit >= MatrixUnit::Warp && generation >= 80;
+    let paired = precision.basis() == Precision::Fast && row.matrix_unit >= MatrixUnit::Warp && generation >= 80;
     let context = json!({
         "key": key.name(),
         "target": target,
@@ -75,6 +83,9 @@ pub fn generate(key: &Key, schedule: &Schedule) -> Result<Generated> {
         "weight_on_input": layer.weight_on_input,
         "activation": activation(layer.activation),
         "fault_bad_id": FAULT_BAD_ID,
+        "operand": operand,
+        "operand_bytes": operand.bytes(),
+        "arrivals": choices.checked("arrivals", "1 or 32", |value| matches!(value, 1 | 32))?,
         "planes": shape.planes,
         "warps": shape.warps,
         "batch": choices.within("batch", 1..=2)?,
@@ -89,10 +100,10 @@ pub fn generate(key: &Key, schedule: &Schedule) -> Result<Generated> {
 }
 
 /// The tallest tile that leaves every pass enough stages to overlap copying with multiplying.
-fn fit(passes: &[Product], target: &Target, tallest: usize, planes: usize) -> Shape {
+fn fit(passes: &[Product], target: &Target, tallest: usize, planes: usize, operand: Operand) -> Shape {
     let shared_bytes = target.row().shared_bytes;
     let warps = if shared_bytes > 64 << 10 { 8 } else { 4 };
-    let shape = |height| Shape { warps, height, planes, shared_bytes };
+    let shape = |height| Shape { warps, height, planes, operand, shared_bytes };
     let with_stages = |stages| {
         let mut shapes = (tallest.min(32)..=tallest).rev().step_by(16).map(shape);
         shapes.find(|&shape| passes.iter().all(|pass| pass.stages(shape) >= stages))

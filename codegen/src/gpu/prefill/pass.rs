@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use ftgen_core::abi::prefill::{PassPlan, SortedRoute, Tile};
+use ftgen_core::abi::prefill::{Operand, PassPlan, SortedRoute, Tile};
 use ftgen_formats::{Factor, MatrixLayout, RecordLayout, TILE_ROWS};
 use serde::Serialize;
 
@@ -19,6 +19,7 @@ pub struct Shape {
     /// The most rows of activations.
     pub height: usize,
     pub planes: usize,
+    pub operand: Operand,
     /// The shared memory that a block may have.
     pub shared_bytes: usize,
 }
@@ -90,8 +91,9 @@ impl<'a> Product<'a> {
     /// The size of the template's `Shared`, which checks it.
     fn shared_bytes(&self, shape: Shape, stages: usize) -> usize {
         let weights = 4 * run_words(&self.matrices[0].spec.format) * 64 + self.header_stride();
-        let stage = shape.height * 8 * self.run() + 2 * shape.warps * weights + 16;
-        let slot = size_of::<Tile>() + 16 + shape.height / shape.planes * size_of::<SortedRoute>();
+        let stage = shape.height * 4 * self.run() * shape.operand.bytes() + 2 * shape.warps * weights + 16;
+        let scale = if shape.operand == Operand::Bf16 { 0 } else { 8 };
+        let slot = size_of::<Tile>() + 16 + shape.height / shape.planes * (size_of::<SortedRoute>() + scale);
         (stages * stage + self.slots(stages) * slot + 16).next_multiple_of(1024)
     }
 
@@ -132,6 +134,7 @@ impl<'a> Product<'a> {
             ("STRIP", strip),
             ("STRIPS", stored_channels.div_ceil(strip)),
             ("SPREAD", spread),
+            ("SCALED", (!matrix.spec.format.fields.is_empty()).into()),
             ("RUN", self.run()),
             ("NEXT_RUN", next_run),
             ("WORDS", run_words(&matrix.spec.format)),
@@ -165,7 +168,7 @@ impl<'a> Product<'a> {
                 _ => "Activate<false>",
             },
             constants: constants.into(),
-            expansion: Expansion::new(matrix, paired, &format!("grid_{}", self.name())),
+            expansion: Expansion::new(matrix, shape.operand, paired, &format!("grid_{}", self.name())),
         }
     }
 }

@@ -69,6 +69,10 @@ impl Prompts {
         Ok(Some(Self { kinds, workspace, streamer }))
     }
 
+    pub fn fallbacks(&self) -> impl Iterator<Item = String> {
+        self.kinds.iter().filter_map(PrefillKernels::fallback)
+    }
+
     /// # Safety
     ///
     /// As for `GpuExecutor::submit`; the work names the layer's resident records.

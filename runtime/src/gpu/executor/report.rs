@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use super::{GpuExecutor, Resident, Weights};
+use super::{GpuExecutor, Prompts, Resident, Weights};
 use crate::gpu::ahead::LookAheadReport;
 use crate::gpu::step::abi::Stats;
 use crate::{Result, Wait};
@@ -46,6 +46,7 @@ pub struct GpuReport {
 impl GpuExecutor {
     pub fn report(&self) -> Result<GpuReport> {
         let (mut fallbacks, mut look_ahead) = (self.proved.fallbacks.clone(), None);
+        fallbacks.extend(self.prompts.iter().flat_map(Prompts::fallbacks));
         let (slots, cache_bytes, pinned_bytes, stats) = match &self.weights {
             Weights::Resident(layers) => {
                 let slots = self.host.layers.iter().map(|records| records.owned.len()).collect();

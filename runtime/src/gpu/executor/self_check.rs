@@ -1,4 +1,4 @@
-//! A backend that has never met real hardware proves its kernels on the user's card before it serves.
+//! Kernels that have never met real hardware prove themselves on the user's card before they serve.
 
 use std::sync::Arc;
 

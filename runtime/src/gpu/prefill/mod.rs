@@ -11,7 +11,7 @@ pub use stream::{CpuLayer, Streamed, StreamedLayer, Streamer};
 use super::driver::{Buffer, Device, DevicePtr, Function, Launch, Stream};
 use crate::bundle::{Family, Problem};
 use crate::step::ExpertWork;
-use crate::{Bundle, Error, Result};
+use crate::{Bundle, Error, Precision, Result};
 
 /// Kernels index the workspace with 32 bits. As a route takes over 128 bytes, this also bounds a chunk's routes.
 pub const MOST_WORKSPACE_BYTES: usize = 2 << 30;
@@ -41,18 +41,26 @@ struct Wave {
     host_rows: DevicePtr,
 }
 
-/// One of a layer's grouped products, with the kernel that stages its input.
+/// One of a layer's grouped products, with the kernels that prepare its input.
 pub struct Product {
     plan: PassPlan,
     stage: Function,
+    narrow: Option<Function>,
     gemm: Function,
     /// As many blocks as the card holds at once.
     shape: Launch,
 }
 
+impl Product {
+    fn input_rows(&self, arguments: &PrefillArguments) -> usize {
+        (arguments.tokens * if self.plan.gathers { 1 } else { arguments.top_k }) as usize
+    }
+}
+
 /// One problem's prefill kernels on one card. They keep no state between calls.
 pub struct PrefillKernels {
     pub strategy: Strategy,
+    operand: Operand,
     problem: Problem,
     tile_routes: usize,
     sort_threads: u32,
@@ -65,23 +73,36 @@ impl PrefillKernels {
     pub fn new(device: &Device, bundle: &Bundle, problem: &Problem) -> Result<Self> {
         let (module, plan) = device.load::<PrefillPlan>(bundle, Family::GpuPrefill, problem)?;
         let load = |pass: &PassPlan| {
-            let [stage, gemm] = ["stage", "gemm"].map(|kind| module.function(&format!("{kind}_{}", pass.name)));
-            let (stage, gemm) = (stage?, gemm?);
+            let kernel = |kind| module.function(&format!("{kind}_{}", pass.name));
+            let (stage, gemm) = (kernel("stage")?, kernel("gemm")?);
+            let narrow = (plan.operand != Operand::Bf16).then(|| kernel("narrow")).transpose()?;
             let blocks = device.info().multiprocessors * gemm.occupancy(plan.gemm_threads, pass.shared_bytes)?.max(1);
             let shape = Launch::new(blocks, plan.gemm_threads).shared(pass.shared_bytes).dependent(true);
-            Ok(Product { plan: pass.clone(), stage, gemm, shape })
+            Ok(Product { plan: pass.clone(), stage, narrow, gemm, shape })
         };
         if plan.passes.len() < 2 || plan.tile_routes == 0 || plan.sort_threads == 0 {
             return Err(Error::Bundle("the prefill kernels' plan is damaged; build the bundle again".into()));
         }
         Ok(Self {
             strategy: plan.strategy,
+            operand: plan.operand,
             problem: problem.clone(),
             tile_routes: plan.tile_routes,
             sort_threads: plan.sort_threads,
             sort: module.function("sort")?,
             passes: plan.passes.iter().map(load).collect::<Result<_>>()?,
             combine: module.function("combine")?,
+        })
+    }
+
+    /// Why the products are not in FP8, if that was asked for.
+    pub fn fallback(&self) -> Option<String> {
+        let format = self.problem.layer.format_name();
+        (self.problem.precision == Precision::Fp8 && self.operand == Operand::Bf16).then(|| {
+            format!(
+                "prompts in {format} are multiplied in bf16: FP8 needs weights that it holds exactly, an NVIDIA card of \
+                 sm_89, sm_90 or sm_120, and kernels that were built for that card at this precision"
+            )
         })
     }
 
@@ -211,8 +232,10 @@ impl PrefillKernels {
                     self.launch_sort(stream, &arguments)?;
                     for pass in &self.passes[..self.passes.len() - 1] {
                         self.launch_stage(stream, pass, &arguments)?;
+                        self.launch_narrow(stream, pass, &arguments)?;
                         self.launch_gemm(stream, pass, &arguments)?;
                     }
+                    self.launch_narrow(stream, self.down(), &arguments)?;
                     self.launch_gemm(stream, self.down(), &arguments)?;
                 }
                 stream.launch(&self.combine, over_rows(tokens.len(), hidden), &arguments)?;
@@ -234,9 +257,22 @@ impl PrefillKernels {
     ///
     /// As for [`Self::launch_sort`], which has run.
     pub unsafe fn launch_stage(&self, stream: &Stream, pass: &Product, arguments: &PrefillArguments) -> Result<()> {
-        let rows = arguments.tokens * if pass.plan.gathers { 1 } else { arguments.top_k };
+        let shape = over_rows(pass.input_rows(arguments), pass.plan.padded_columns);
         // SAFETY: the caller's promise.
-        Ok(unsafe { stream.launch(&pass.stage, over_rows(rows as usize, pass.plan.padded_columns), arguments) }?)
+        Ok(unsafe { stream.launch(&pass.stage, shape, arguments) }?)
+    }
+
+    /// Converts the product's input in place, unless the operand is bf16.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Self::launch_sort`]; the input is there as bf16.
+    pub unsafe fn launch_narrow(&self, stream: &Stream, pass: &Product, arguments: &PrefillArguments) -> Result<()> {
+        let Some(narrow) = &pass.narrow else { return Ok(()) };
+        // A warp takes a row.
+        let blocks = (pass.input_rows(arguments) as u32).div_ceil(ROW_THREADS / 32);
+        // SAFETY: the caller's promise.
+        Ok(unsafe { stream.launch(narrow, Launch::new(blocks, ROW_THREADS).dependent(true), arguments) }?)
     }
 
     /// # Safety

@@ -43,10 +43,10 @@ pub struct Sweep<'a> {
     pub api: Api,
 }
 
-/// A layer whose down product is `[n, k]` in this format. Nothing else of it runs, so the rest is as small as can be.
+/// A layer whose down product is `[n, k]` in this format. Nothing else of it runs, so the rest is small, and suits any operand.
 pub fn product_layer(format: &str, [n, k]: [usize; 2], experts: usize) -> Result<LayerSpec> {
     let layer = LayerSpec::uniform(format, [n, k, experts, 1])?;
-    Ok(LayerSpec { activation: Activation::Relu2, gate: None, up: MatrixSpec::named("q1_0")?, ..layer })
+    Ok(LayerSpec { activation: Activation::Relu2, gate: None, up: MatrixSpec::named("int2_sym")?, ..layer })
 }
 
 impl Case {
@@ -88,7 +88,7 @@ impl<'a> Sweep<'a> {
         let (models, mut kernels) = (workload::models(layer)?, PrefillKernels::new(device, bundle, problem)?);
         let (experts, inputs) = (workload::upload_experts(device, &models, layer.experts)?, batch.upload(device, 0)?);
         let (work, expected) = (inputs.work(experts.ptr(), layer.experts), self.expected_products(&models));
-        let dtype = if problem.precision == Precision::Fast { Dtype::Bf16 } else { Dtype::F32 };
+        let dtype = if problem.precision.basis() == Precision::Fast { Dtype::Bf16 } else { Dtype::F32 };
         let flops = 2.0 * (batch.tokens * layer.hidden * layer.intermediate) as f64;
         Case::measure(flops, thresholds, |strategy| {
             kernels.strategy = strategy;
@@ -100,6 +100,7 @@ impl<'a> Sweep<'a> {
                     let arguments = kernels.arguments(&work, (&workspace).into())?;
                     kernels.launch_sort(&stream, &arguments)?;
                     kernels.launch_stage(&stream, kernels.down(), &arguments)?;
+                    kernels.launch_narrow(&stream, kernels.down(), &arguments)?;
                     kernels.launch_gemm(&stream, kernels.down(), &arguments)?;
                     arguments.rows
                 };

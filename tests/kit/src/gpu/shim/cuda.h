@@ -56,6 +56,32 @@ static inline unsigned float_to_bf16(float x) {
 static inline unsigned pack_bf16(float low, float high) { return float_to_bf16(low) | float_to_bf16(high) << 16; }
 #endif
 
+static inline float e4m3_to_float(unsigned code) {
+    const int exponent = code >> 3 & 15, mantissa = code & 7;
+    const float size = exponent == 0 ? mantissa / 512.0f : (8 + mantissa) * float(1 << exponent) / 1024.0f;
+    return (code & 0x7f) == 0x7f ? __builtin_nanf("") : code & 0x80 ? -size : size;
+}
+static inline unsigned float_to_e4m3(float x) {
+    if (x != x) return 0x7f;
+    unsigned code = 0;
+    for (const float size = __builtin_fabsf(x); code < 0x7e; code++) {
+        const float middle = (e4m3_to_float(code) + e4m3_to_float(code + 1)) / 2;
+        if (size < middle || (size == middle && code % 2 == 0)) break;
+    }
+    return code | (__float_as_uint(x) >> 24 & 0x80);
+}
+static inline unsigned pack_e4m3(float low, float high) { return float_to_e4m3(low) | float_to_e4m3(high) << 8; }
+static inline float dot4_e4m3(unsigned a, unsigned b, float c) {
+    for (int at = 0; at < 32; at += 8) c += e4m3_to_float(a >> at) * e4m3_to_float(b >> at);
+    return c;
+}
+static inline unsigned byte_distances(unsigned a, unsigned b) {
+    unsigned result = 0;
+    for (int at = 0; at < 32; at += 8) result |= unsigned(__builtin_abs(int(a >> at & 0xff) - int(b >> at & 0xff))) << at;
+    return result;
+}
+static inline float rough_quotient(float a, float b) { return a / b; }
+
 #define LOADS(T) \
     static inline T load_stream(const T* p) { return *p; } \
     static inline T load_fresh(const T* p) { __atomic_thread_fence(__ATOMIC_ACQUIRE); return *p; }
