@@ -72,6 +72,12 @@ fn twin(name: &str, tiles: usize) -> String {
             shuffle("%half = and i32 %i, -16\n%low = and i32 %x0, 15\n%place = or i32 %half, %low")
         }
         "avx512.permvar.qi.512" => shuffle("%place = and i32 %x0, 63"),
+        "avx512.vpermi2var.qi.512" => {
+            let body = bytes("x", 1, "zext")
+                + "%place = and i32 %x0, 63\n%bit = and i32 %x0, 64\n%early = icmp eq i32 %bit, 0
+                %t = select i1 %early, %bytes %first, %bytes %last\n%r = extractelement %bytes %t, i32 %place";
+            define("%bytes", "%bytes %first, %bytes %x, %bytes %last", lanewise("%bytes", "i8", &["%bytes %x"], &body))
+        }
         "avx512.pmultishift.qb.512" => {
             let body = bytes("c", 1, "zext")
                 + "%word = lshr i32 %i, 3\n%at = getelementptr i64, ptr %x.memory, i32 %word\n%x0 = load i64, ptr %at

@@ -15,64 +15,88 @@ use crate::graph::{BlockReader, Decoder, Graph, Op, Value};
 pub enum Search {
     Loads,
     Gathers,
-    /// Gathers still serve codebooks above [`MOST_PERMUTED_BITS`].
+    /// Of 64 entries each.
     Permutes,
+    /// Of 128. AMD's processors take no longer for these, and Intel's over twice as long.
+    WidePermutes,
 }
-
-const MOST_PERMUTED_BITS: usize = 10;
 
 /// The context of `codebook.ll.tera`.
 #[derive(Serialize)]
 pub struct Codebook {
     grid: Vec<i32>,
-    /// With [`Search::Loads`], each granule's indices.
-    indices: Vec<Program>,
+    /// What is written out for each granule before its block is decoded: its indices, or what permutes have found.
+    prepared: Vec<Program>,
+    loads: bool,
     pub permutes: Option<Permutes>,
     #[serde(skip)]
-    pub kind: Grid,
+    kind: Grid,
 }
 
 impl Search {
-    pub const ALL: [Self; 3] = [Self::Loads, Self::Gathers, Self::Permutes];
+    pub const ALL: [Self; 4] = [Self::Loads, Self::Gathers, Self::Permutes, Self::WidePermutes];
 
     pub fn best(isa: &Isa) -> Self {
-        Self::ALL[usize::from(isa.has("avx2")) + usize::from(isa.has("avx512vbmi"))]
+        if isa.has("avx512vbmi") { Self::WidePermutes } else { Self::ALL[usize::from(isa.has("avx2"))] }
     }
 
     pub fn knob(isa: &Isa) -> Knob {
-        let best = Self::best(isa) as i64;
-        // Most processors that stop at AVX2 gather slowly, by design or since a microcode update.
-        let gathers_well = isa.has("avxvnni") || isa.has("avx512f");
-        Knob::new("codebook", if gathers_well { best } else { 0 }, 0..=best)
+        let best = Self::best(isa);
+        let usual = match best {
+            // Most processors that stop at AVX2 gather slowly, by design or since a microcode update.
+            Self::Gathers if !isa.has("avxvnni") && !isa.has("avx512f") => Self::Loads,
+            // Of the processors with these permutes, Intel's have AMX.
+            Self::WidePermutes if isa.has("amx_int8") => Self::Permutes,
+            _ => best,
+        };
+        Knob::new("codebook", usual as i64, 0..=best as i64)
+    }
+
+    /// The entries that each of its permutes searches, if it has any for this grid.
+    fn span(self, grid: Grid) -> Option<usize> {
+        match self {
+            // Past 16 of them, Intel's gathers are faster.
+            Self::Permutes if grid.index_bits() <= 10 => Some(64),
+            Self::WidePermutes => Some(128),
+            _ => None,
+        }
     }
 }
 
 impl Codebook {
     /// `table` is the grid's, in the bytes that the dot product takes.
-    pub fn new(kind: Grid, table: [i8; 16], matrix: &MatrixLayout, search: Search) -> Self {
+    pub fn new(kind: Grid, table: [i8; 16], matrix: &MatrixLayout, symbol: &str, search: Search) -> Self {
         let (format, layout) = (&matrix.spec.format, &matrix.block);
-        let granule = |granule| {
+        let permutes = search.span(kind).map(|span| Permutes::new(kind, table, span));
+        let prepare = |granule| {
             let (mut graph, prefix) = (Graph::default(), format!("g{granule}"));
-            let reader = &BlockReader { layout, granule };
-            let indices = indices(kind, &mut Decoder { graph: &mut graph, format, layout, reader });
+            let decoder = &mut Decoder { graph: &mut graph, format, layout, reader: &BlockReader { layout, granule } };
+            let values = match &permutes {
+                Some(permutes) => permutes.arguments(kind, decoder),
+                None => indices(kind, decoder),
+            };
             let mut printer = Printer::new(&graph, &prefix);
-            let results = indices.into_iter().map(|index| printer.typed(index, Type::Words)).collect();
+            let mut results: Vec<_> = values.into_iter().map(|value| printer.typed(value, Type::Words)).collect();
+            if permutes.is_some() {
+                results = Permutes::search(&mut printer, symbol, &results);
+            }
             printer.finish(results)
         };
-        let permuted = search == Search::Permutes && kind.index_bits() <= MOST_PERMUTED_BITS;
+        let is_prepared = search == Search::Loads || permutes.is_some();
         Self {
             grid: (0..1 << kind.index_bits()).map(|index| kind.entry(index) as i32).collect(),
-            indices: (0..GRANULES).filter(|_| search == Search::Loads).map(granule).collect(),
-            permutes: permuted.then(|| Permutes::new(kind, table)),
+            prepared: (0..GRANULES).filter(|_| is_prepared).map(prepare).collect(),
+            loads: search == Search::Loads,
+            permutes,
             kind,
         }
     }
 
-    /// The instruction that yields each of a granule's entries.
+    /// With [`Search::Loads`], the instruction that yields each of a granule's entries.
     pub fn entries(&self, decoder: &mut Decoder, symbol: &str, granule: usize, lanes: usize) -> Vec<(Value, String)> {
-        let indices = if self.indices.is_empty() { Vec::new() } else { indices(self.kind, decoder) };
+        let indices = if self.loads { indices(self.kind, decoder) } else { Vec::new() };
         let load = |(index, place): (&Value, usize)| {
-            let instruction = format!("call %words @{symbol}.entries(ptr %indices, i64 {})", 4 * lanes * place);
+            let instruction = format!("call %words @{symbol}.entries(ptr %prepared, i64 {})", 4 * lanes * place);
             (decoder.graph.push(Op::Grid(*index)), instruction)
         };
         indices.iter().zip(granule * indices.len()..).map(load).collect()

@@ -153,7 +153,9 @@ impl IntegerFormat {
             present.flat_map(|(name, role)| (0..groups).map(move |group| (name, role, group)))
         };
         let codebook = match format.codes {
-            Codes::Codebook(grid) => Some(Codebook::new(grid, bytes.table(grid.table()), matrix, settings.search)),
+            Codes::Codebook(grid) => {
+                Some(Codebook::new(grid, bytes.table(grid.table()), matrix, &symbol, settings.search))
+            }
             _ => None,
         };
         let grid_symbol = format!("{symbol}.grid");
@@ -169,17 +171,15 @@ impl IntegerFormat {
             };
             let values: Vec<_> = fields().map(value).collect();
             let picked: Vec<_> = fields().map(|(_, role, group)| small_field(&mut decoder, role, group)).collect();
-            let (mut entries, mut permuted) = (Vec::new(), None);
-            if let Some(codebook) = &codebook {
-                entries = codebook.entries(&mut decoder, &symbol, granule, settings.isa.lanes);
-                permuted = codebook.permutes.as_ref().map(|permutes| permutes.arguments(codebook.kind, &mut decoder));
-            }
+            let entries = |codebook: &Codebook| codebook.entries(&mut decoder, &symbol, granule, settings.isa.lanes);
+            let entries = codebook.iter().flat_map(entries).collect();
             let mut printer = Printer::new(&graph, &prefix);
-            (printer.grid, printer.replaced) = (&grid_symbol, entries.into_iter().collect());
+            (printer.grid, printer.replaced) = (&grid_symbol, entries);
             printer.moves_bits = settings.isa.has("gfni");
-            let mut results = match permuted {
-                Some(arguments) => permute(&mut printer, &symbol, &arguments),
-                None => quads.into_iter().map(|quad| look_up(&mut printer, quad, table)).collect(),
+            let mut results = if codebook.as_ref().is_some_and(|codebook| codebook.permutes.is_some()) {
+                printer.call_for_words(8, &format!("@{symbol}.quads(ptr %prepared, i64 {granule})"))
+            } else {
+                quads.into_iter().map(|quad| look_up(&mut printer, quad, table)).collect()
             };
             for ((value, picked), (_, role, _)) in values.into_iter().zip(picked).zip(fields()) {
                 results.push(match picked.filter(|_| settings.isa.has("avx512f")) {
@@ -248,13 +248,6 @@ fn look_up(printer: &mut Printer, quad: Value, table: Option<[i8; 16]>) -> Strin
     let Some(table) = table else { return quad };
     let entries = table.map(|entry| format!("i8 {entry}")).join(", ");
     format!("%words {}", printer.statement(&format!("call %words @lookup(<16 x i8> <{entries}>, {quad})")))
-}
-
-fn permute(printer: &mut Printer, symbol: &str, arguments: &[Value]) -> Vec<String> {
-    let arguments: Vec<_> = arguments.iter().map(|&argument| printer.typed(argument, Type::Words)).collect();
-    let quads = printer.statement(&format!("call [8 x %words] @{symbol}.quads({})", arguments.join(", ")));
-    let quad = |quad| format!("%words {}", printer.statement(&format!("extractvalue [8 x %words] {quads}, {quad}")));
-    (0..8).map(quad).collect()
 }
 
 impl BlockFields {

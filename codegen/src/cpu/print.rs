@@ -99,6 +99,12 @@ impl<'a> Printer<'a> {
         name
     }
 
+    /// Prints a call that returns an array of words, and returns them as typed operands.
+    pub fn call_for_words(&mut self, count: usize, call: &str) -> Vec<String> {
+        let all = format!("[{count} x %words] {}", self.statement(&format!("call [{count} x %words] {call}")));
+        (0..count).map(|index| format!("%words {}", self.statement(&format!("extractvalue {all}, {index}")))).collect()
+    }
+
     fn call(&mut self, function: &str, kind: Type, arguments: &[Value]) -> String {
         let arguments: Vec<_> = arguments.iter().map(|&argument| self.typed(argument, kind)).collect();
         format!("call {} @{function}({})", kind.name(), arguments.join(", "))
