@@ -64,9 +64,10 @@ def commands(case: Case, args: argparse.Namespace) -> list[tuple[str, list[objec
     ftgen = [args.ftgen, "bench", "bw", "--kernels-only", "--paced", "--rounds", 1, "--format", case.format]
     ftgen += ["--geometry", geometry, "--batch", batches, "--threads", args.threads, "--footprint", args.footprint]
     arguments = [case.format, *GEOMETRIES[case.geometry], args.threads, args.footprint]
+    layouts = ["mxfp4", "mxfp4_ds"] if case.format == "mxfp4" else [case.format]
     return [
         ("ftgen", ftgen + ["--isa", args.isa] * bool(args.isa)),
-        ("FreeToken", [sys.executable, HERE / "freetoken_peer.py", *arguments]),
+        *(("FreeToken", [sys.executable, HERE / "freetoken_peer.py", name, *arguments[1:]]) for name in layouts),
         ("kt-kernel", [sys.executable, HERE / "kt_peer.py", *arguments]),
         *(("ggml", [args.peers / "ggml_peer", *arguments, layout]) for layout in ("plain", "repacked")),
     ]
@@ -87,7 +88,7 @@ def measure(case: Case, args: argparse.Namespace) -> Iterator[Result]:
             medians = [
                 (statistics.median(turns), peer.name) for peer, turns in zip(peers, theirs, strict=True) if all(turns)
             ]
-            # Of ggml's two layouts, the faster comes last and is kept.
+            # Of a peer's two layouts, the faster comes last and is kept.
             times = {"ftgen": step_us} | {name: micros for micros, name in sorted(medians, reverse=True)}
             yield Result(hardware, case.format, case.geometry, batch, times, gbps, ceiling)
 

@@ -28,7 +28,8 @@ GGUF_BLOCKS = {
     "iq3_s": GgufBlock(21, 256, 110, (0,), 2e-4),
     "iq2_xxs": GgufBlock(16, 256, 66, (0,), 4e-4),
 }
-FORMATS = ["bf16", "fp8_block", "nvfp4", "mxfp4", *GGUF_BLOCKS]
+# mxfp4 is the gpt-oss layout, mxfp4_ds DeepSeek's.
+FORMATS = ["bf16", "fp8_block", "nvfp4", "mxfp4", "mxfp4_ds", *GGUF_BLOCKS]
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,8 @@ def random_matrix(name: str, rows: int, columns: int) -> dict[str, Array]:
             "_scale": random_bytes(118, 122, columns // 32, rows),
             "_bias": random_bf16(0.04, rows),
         }
+    if name == "mxfp4_ds":
+        return {"": random_fp4_pairs(rows, columns // 2), "_scale": random_bytes(118, 122, rows, columns // 32)}
     block = GGUF_BLOCKS[name]
     blocks = random_bytes(0, 256, rows * columns // block.values, block.size)
     for offset in block.half_offsets:
@@ -94,6 +97,9 @@ def random_expert(case: Case) -> Expert:
     if name == "fp8_block":
         strides = {"gu_scale_stride": banks["gate_up_scale"].shape[1], "dn_scale_stride": banks["down_scale"].shape[1]}
         return Expert(name, banks, strides)
+    if name == "mxfp4_ds":
+        # FreeToken leaves the rounding of the input to the GPU.
+        return Expert("ds_fp4", banks, {"act_block": 128 if case.intermediate % 128 == 0 else 32, "input_prequant": 1})
     return Expert("mxfp4_triton" if name == "mxfp4" else name, banks)
 
 

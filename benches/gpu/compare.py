@@ -97,7 +97,7 @@ def main() -> None:
         if arguments.json:
             arguments.json.write_text(json.dumps(results))
 
-    layers = [f"layer/{name}/" for name in PEER_FORMATS]
+    layers = [f"layer/{name}/" for name in [*PEER_FORMATS, "mxfp4_ds"]]
     parts = {"step": ["step"], "layer": layers, "prefill": ["torch"]}
     if "layer" not in arguments.suites:
         parts["prefill"] += [f"{prefix}2048" for prefix in layers]

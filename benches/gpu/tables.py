@@ -123,8 +123,12 @@ TABLES = {
 }
 
 
+def print_table(table: Cells) -> None:
+    head, *rows = table
+    print("\n".join(f"| {' | '.join(cells)} |" for cells in [head, ["---"] * len(head), *rows]), end="\n\n")
+
+
 def print_tables(results: Results) -> None:
     for name, table in TABLES.items():
         if results.get(name):
-            head, *rows = table({"peers": [], **results})
-            print("\n".join(f"| {' | '.join(cells)} |" for cells in [head, ["---"] * len(head), *rows]), end="\n\n")
+            print_table(table({"peers": [], **results}))
