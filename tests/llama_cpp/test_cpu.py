@@ -105,6 +105,15 @@ def test_a_callback_gets_ggmls_own_results(llama, tiny, build, mmap):
     assert "callback" in ours.errors
 
 
+@pytest.mark.parametrize("shape", ["plain", "biased"])
+@pytest.mark.parametrize("build", BUILDS)
+def test_declined_layers_get_ggmls_repacked_kernels(llama, tiny, build, shape):
+    """Those round in another order than its plain ones, so only they give stock's bits."""
+    commands = [*RUNS, "reload", "context", "run 1 8"]
+    ours, stock = (llama(build, tiny[shape], commands, ftgen, callback=1) for ftgen in ((), None))
+    assert all(np.array_equal(got, want) for got, want in zip(ours.logits, stock.logits, strict=True))
+
+
 @pytest.mark.parametrize("mmap", [1, 0])
 def test_a_layer_that_cannot_be_packed_keeps_its_weights(llama, tiny, tmp_path, mmap):
     damaged = shutil.copy(tiny["biased"], tmp_path / "damaged.gguf")

@@ -177,6 +177,13 @@ impl State {
     }
 
     fn pass_to_ggml(&mut self, split: Graph) -> Status {
+        let find = |(place, &node): (usize, &Node)| Some((place, node, layers::repacked(node)?));
+        let products: Vec<_> = split.nodes().iter().enumerate().filter_map(find).collect();
+        let copies: Vec<_> = products.iter().map(|(place, node, weights)| (*place, weights.instead_of(node))).collect();
+        split.with_nodes(&copies, || self.compute_on_cpu(split))
+    }
+
+    fn compute_on_cpu(&mut self, split: Graph) -> Status {
         if let Some(pool) = &self.pool {
             return (api().backend_graph_compute_async)(pool.backend, split);
         }

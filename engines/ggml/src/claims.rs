@@ -42,7 +42,9 @@ pub fn supports(card: Option<&Card>, node: Node) -> bool {
     let (Some(weights), Some(input)) = (product.sources[0], product.sources[1]) else { return false };
     match (layers::standing(weights), dense_device(input)) {
         // Others would have to copy sealed weights at every step.
-        (Standing::Declined, _) => card.is_none() && node == product && is_sealed(weights),
+        (Standing::Declined { may_be_repacked }, _) => {
+            card.is_none() && node == product && (is_sealed(weights) || may_be_repacked)
+        }
         (_, Dense::Card(own)) => card.is_some_and(|card| std::ptr::eq(card, own)),
         (Standing::Faster { up_to_tokens }, Dense::OtherGpu) if !is_sealed(weights) => {
             card.is_none() && product.shape[2] <= up_to_tokens

@@ -9,6 +9,7 @@ use crate::card::Card;
 use crate::ggml::{Buffer, Node};
 use crate::instance::Instance;
 use crate::layer::Layer;
+use crate::repacked::{Repacked, may_suit};
 use crate::{lock, report};
 
 /// What is known of a product's weights.
@@ -19,6 +20,8 @@ struct Entry {
     instance: Option<(Arc<Instance>, usize)>,
     /// For good: a graph with such a layer is slower in our hands than in ggml's.
     declined: bool,
+    /// ggml's own layout of declined weights, once that has been tried.
+    repacked: Option<Option<Arc<Repacked>>>,
 }
 
 /// By the tensor's id. Loading holds the lock, so a second context waits for the first one's layers.
@@ -33,7 +36,10 @@ pub struct Seen {
 
 pub enum Standing {
     Unknown,
-    Declined,
+    /// If its products may have a better layout, they are to pass through our hands.
+    Declined {
+        may_be_repacked: bool,
+    },
     /// A GPU that has to be sent the weights is slower up to this batch.
     Faster {
         up_to_tokens: usize,
@@ -42,7 +48,9 @@ pub enum Standing {
 
 pub fn standing(weights: Node) -> Standing {
     match lock(&ENTRIES).get(&weights.id()) {
-        Some(Entry { declined: true, .. }) => Standing::Declined,
+        Some(Entry { declined: true, repacked, .. }) => {
+            Standing::Declined { may_be_repacked: !matches!(repacked, Some(None)) && may_suit(weights) }
+        }
         Some(Entry { instance: Some((instance, _)), .. }) => {
             Standing::Faster { up_to_tokens: instance.faster_up_to_tokens() }
         }
@@ -53,7 +61,13 @@ pub fn standing(weights: Node) -> Standing {
 /// `None` in the dry runs of `--fit`, whose weights have no data, and whose buffers end without telling us.
 fn entry(entries: &mut HashMap<usize, Entry>, weights: Node) -> Option<&mut Entry> {
     let buffer = weights.buffer.filter(|_| !weights.data.get().is_null())?;
-    Some(entries.entry(weights.id()).or_insert(Entry { buffer, layer: None, instance: None, declined: false }))
+    Some(entries.entry(weights.id()).or_insert(Entry {
+        buffer,
+        layer: None,
+        instance: None,
+        declined: false,
+        repacked: None,
+    }))
 }
 
 /// Notes a block's layer. Returns false if it is not to be served.
@@ -122,6 +136,14 @@ pub fn serving(block: &Block, seen: &[Seen], threads: usize) -> Option<(Arc<Inst
         }
     }
     entries.get(&id).filter(|entry| !entry.declined)?.instance.clone()
+}
+
+/// The weights with which ggml should compute a node, if it is a product of a declined layer.
+pub fn repacked(node: Node) -> Option<Arc<Repacked>> {
+    let weights = node.operand("MUL_MAT_ID", 0).filter(|&weights| may_suit(weights))?;
+    let mut entries = lock(&ENTRIES);
+    let entry = entries.get_mut(&weights.id()).filter(|entry| entry.declined)?;
+    entry.repacked.get_or_insert_with(|| Repacked::new(node, weights).map(Arc::new)).clone()
 }
 
 /// Makes weights readable for somebody who copies them.

@@ -18,6 +18,7 @@ mod layer;
 mod layers;
 mod lent_pool;
 mod packed_copy;
+mod repacked;
 mod report;
 mod router;
 mod staging;

@@ -31,6 +31,8 @@ handles!(Registry Device Backend BufferType Buffer Event Graph Context);
 #[repr(C)]
 pub enum DeviceKind {
     Cpu = 0,
+    Gpu = 1,
+    IntegratedGpu = 2,
     Accelerator = 3,
 }
 
@@ -78,11 +80,12 @@ functions! {
     is_contiguous: extern "C" fn(Node) -> bool,
     init: extern "C" fn(ContextParameters) -> Option<Context>,
     free: unsafe extern "C" fn(Context),
+    dup_tensor: extern "C" fn(Context, Node) -> *mut Tensor,
     custom_4d: unsafe extern "C" fn(Context, c_int, i64, i64, i64, i64, *const Node, c_int, CustomOperator, c_int, *mut c_void) -> Node,
     new_graph_custom: extern "C" fn(Context, usize, bool) -> Graph,
     build_forward_expand: extern "C" fn(Graph, Node),
     graph_n_nodes: extern "C" fn(Graph) -> c_int,
-    graph_nodes: extern "C" fn(Graph) -> *const Node,
+    graph_nodes: extern "C" fn(Graph) -> *mut Node,
     threadpool_params_init: unsafe extern "C" fn(*mut c_void, c_int),
     backend_register: extern "C" fn(Registry),
     backend_reg_count: extern "C" fn() -> usize,
@@ -94,6 +97,7 @@ functions! {
     backend_dev_by_type: extern "C" fn(DeviceKind) -> Option<Device>,
     backend_dev_backend_reg: extern "C" fn(Device) -> Registry,
     backend_dev_buffer_type: extern "C" fn(Device) -> BufferType,
+    backend_dev_supports_op: extern "C" fn(Device, &Tensor) -> bool,
     backend_dev_init: extern "C" fn(Device, Option<&c_char>) -> Option<Backend>,
     backend_cpu_buffer_type: extern "C" fn() -> BufferType,
     backend_cpu_buffer_from_ptr: unsafe extern "C" fn(*mut c_void, usize) -> Option<Buffer>,
@@ -101,6 +105,8 @@ functions! {
     backend_buft_get_alignment: extern "C" fn(BufferType) -> usize,
     backend_buft_is_host: extern "C" fn(BufferType) -> bool,
     backend_buft_get_device: extern "C" fn(BufferType) -> Option<Device>,
+    backend_alloc_ctx_tensors_from_buft: extern "C" fn(Context, BufferType) -> Option<Buffer>,
+    backend_buffer_free: unsafe extern "C" fn(Option<Buffer>),
     backend_buffer_get_type: extern "C" fn(Buffer) -> BufferType,
     backend_buffer_get_size: extern "C" fn(Buffer) -> usize,
     backend_buffer_get_usage: extern "C" fn(Buffer) -> c_int,
@@ -211,5 +217,21 @@ impl Graph {
             // SAFETY: the graph has so many.
             count => unsafe { std::slice::from_raw_parts((api().graph_nodes)(self), count as usize) },
         }
+    }
+
+    /// Runs `compute` with other nodes at some places of the graph. No slice from [`Self::nodes`] may be held.
+    pub fn with_nodes<T>(self, others: &[(usize, Tensor)], compute: impl FnOnce() -> T) -> T {
+        let count = self.nodes().len();
+        let put = |place: usize, node: *const Tensor| {
+            assert!(place < count);
+            // SAFETY: the place is in the list, which belongs to the context whose thread this is.
+            unsafe { (api().graph_nodes)(self).cast::<*const Tensor>().add(place).replace(node) }
+        };
+        let originals: Vec<_> = others.iter().map(|(place, node)| (*place, put(*place, node))).collect();
+        let result = compute();
+        for (place, node) in originals {
+            put(place, node);
+        }
+        result
     }
 }

@@ -11,6 +11,7 @@ const FLAG_COMPUTE: i32 = 16;
 /// A tensor of a graph. It is valid during the call that brought it, and must not be kept.
 pub type Node = &'static Tensor;
 
+#[derive(Clone)]
 #[repr(C)]
 pub struct Tensor {
     kind: c_int,
