@@ -47,34 +47,6 @@ define internal %words @move_bits(%words %words, i64 %matrix) alwaysinline {
   ret %words %result
 }
 
-; One 256th of E4M3 codes, as pairs of bf16: each word's columns 0 and 2, or 1 and 3. Working on all 64 bytes at once
-; takes a quarter fewer operations than converting from f16.
-define internal %words @pairs.e4m3(%words %word, i1 %odd) alwaysinline {
-  %codes = bitcast %words %word to %bytes
-  %exponents = and %bytes %codes, splat (i8 u0x78)
-  %subnormal = icmp eq %bytes %exponents, zeroinitializer
-  %low.normal = call %bytes @llvm.x86.vgf2p8affineqb.512(%bytes %codes, %bytes bitcast (<8 x i64> splat (i64 u0x0000000001020408) to %bytes), i8 0)
-  %low.small = call %bytes @llvm.x86.avx512.permvar.qi.512(<64 x i8> <i8 0, i8 0, i8 128, i8 192, i8 0, i8 32, i8 64, i8 96, i8 0, i8 0, i8 128, i8 192, i8 0, i8 32, i8 64, i8 96, i8 0, i8 0, i8 128, i8 192, i8 0, i8 32, i8 64, i8 96, i8 0, i8 0, i8 128, i8 192, i8 0, i8 32, i8 64, i8 96, i8 0, i8 0, i8 128, i8 192, i8 0, i8 32, i8 64, i8 96, i8 0, i8 0, i8 128, i8 192, i8 0, i8 32, i8 64, i8 96, i8 0, i8 0, i8 128, i8 192, i8 0, i8 32, i8 64, i8 96, i8 0, i8 0, i8 128, i8 192, i8 0, i8 32, i8 64, i8 96>, %bytes %codes)
-  %low = select <64 x i1> %subnormal, %bytes %low.small, %bytes %low.normal
-  %high.normal = call %bytes @llvm.x86.vgf2p8affineqb.512(%bytes %codes, %bytes bitcast (<8 x i64> splat (i64 u0x1020400000000000) to %bytes), i8 56)
-  %high.small = call %bytes @llvm.x86.avx512.permvar.qi.512(<64 x i8> <i8 0, i8 55, i8 55, i8 55, i8 56, i8 56, i8 56, i8 56, i8 0, i8 55, i8 55, i8 55, i8 56, i8 56, i8 56, i8 56, i8 0, i8 55, i8 55, i8 55, i8 56, i8 56, i8 56, i8 56, i8 0, i8 55, i8 55, i8 55, i8 56, i8 56, i8 56, i8 56, i8 0, i8 55, i8 55, i8 55, i8 56, i8 56, i8 56, i8 56, i8 0, i8 55, i8 55, i8 55, i8 56, i8 56, i8 56, i8 56, i8 0, i8 55, i8 55, i8 55, i8 56, i8 56, i8 56, i8 56, i8 0, i8 55, i8 55, i8 55, i8 56, i8 56, i8 56, i8 56>, %bytes %codes)
-  %high = select <64 x i1> %subnormal, %bytes %high.small, %bytes %high.normal
-  %signs = and %bytes %codes, splat (i8 u0x80)
-  %signed = or %bytes %high, %signs
-  ; One masked shuffle moves a byte beside its other half. LLVM would choose a dearer one if it knew the mask.
-  %mask = select i1 %odd, ptr @even_bytes, ptr @odd_bytes
-  %moving = load volatile <64 x i1>, ptr %mask
-  %from = select i1 %odd, %bytes %low, %bytes %signed
-  %kept = select i1 %odd, %bytes %signed, %bytes %low
-  %swapped = call %bytes @llvm.x86.avx512.pshuf.b.512(%bytes %from, <64 x i8> <i8 1, i8 0, i8 3, i8 2, i8 5, i8 4, i8 7, i8 6, i8 9, i8 8, i8 11, i8 10, i8 13, i8 12, i8 15, i8 14, i8 1, i8 0, i8 3, i8 2, i8 5, i8 4, i8 7, i8 6, i8 9, i8 8, i8 11, i8 10, i8 13, i8 12, i8 15, i8 14, i8 1, i8 0, i8 3, i8 2, i8 5, i8 4, i8 7, i8 6, i8 9, i8 8, i8 11, i8 10, i8 13, i8 12, i8 15, i8 14, i8 1, i8 0, i8 3, i8 2, i8 5, i8 4, i8 7, i8 6, i8 9, i8 8, i8 11, i8 10, i8 13, i8 12, i8 15, i8 14>)
-  %joined = select <64 x i1> %moving, %bytes %swapped, %bytes %kept
-  %result = bitcast %bytes %joined to %words
-  ret %words %result
-}
-
-@even_bytes = private constant i64 u0x5555555555555555
-@odd_bytes = private constant i64 u0xaaaaaaaaaaaaaaaa
-
 define internal %floats @multiply_bf16(%floats %sum, %words %weights, %words %inputs) alwaysinline {
   %w = bitcast %words %weights to <32 x bfloat>
   %x = bitcast %words %inputs to <32 x bfloat>
@@ -92,17 +64,6 @@ define internal %floats @fma(%floats %a, %floats %b, %floats %c) alwaysinline {
 define internal %floats @from_half(%halves %bits) alwaysinline {
   %halves = bitcast %halves %bits to <16 x half>
   %result = fpext <16 x half> %halves to %floats
-  ret %floats %result
-}
-
-; Read as a normal number, a subnormal code gives `v`, and means `2v - 2^-6`; for the other codes that exceeds `v`.
-define internal %floats @from_e4m3(%words %code) alwaysinline {
-  %moved = shl %words %code, splat (i32 20)
-  %bits = add %words %moved, splat (i32 u0x3c000000)
-  %normal = bitcast %words %bits to %floats
-  %subnormal = call %floats @llvm.fmuladd(%floats %normal, %floats splat (float 2.0), %floats splat (float -0.015625))
-  %less = fcmp olt %floats %subnormal, %normal
-  %result = select %mask %less, %floats %subnormal, %floats %normal
   ret %floats %result
 }
 
@@ -178,6 +139,18 @@ define internal ptr @input(ptr %inputs, i64 %i, i64 %index, i64 %step) alwaysinl
   %at = getelementptr [1 x i8], ptr %input, i64 %offset
   %aligned = call ptr @llvm.ptrmask(ptr %at, i64 -32)
   ret ptr %aligned
+}
+
+; Widening floats of 8 and 16 bits. A scale has a word to itself, and going through f16 would cost NVFP4 6% on AVX2.
+; Read as a normal number, a subnormal code gives `v`, and means `2v - 2^-6`; for the other codes that exceeds `v`.
+define internal %floats @from_e4m3(%words %code) alwaysinline {
+  %moved = shl %words %code, splat (i32 20)
+  %bits = add %words %moved, splat (i32 u0x3c000000)
+  %normal = bitcast %words %bits to %floats
+  %subnormal = call %floats @llvm.fmuladd(%floats %normal, %floats splat (float 2.0), %floats splat (float -0.015625))
+  %less = fcmp olt %floats %subnormal, %normal
+  %result = select %mask %less, %floats %subnormal, %floats %normal
+  ret %floats %result
 }
 
 
@@ -422,7 +395,7 @@ rest.i.done:
 define internal void @gate.q4_k.one(ptr %tile, i64 %granules, ptr %ahead, i64 %stream_bytes, ptr noalias %inputs, i64 %count, ptr noalias %totals) alwaysinline #0 {
   %sums = alloca [64 x %floats]
   %offsets = alloca [64 x %floats]
-  %indices = alloca [64 x %words]
+  %prepared = alloca [64 x %words]
   br label %cleared.enter
 cleared.enter:
   br label %cleared.body
@@ -842,7 +815,7 @@ rest.i.done:
 define internal void @gate.q4_k.many(ptr %tile, i64 %granules, ptr %ahead, i64 %stream_bytes, ptr noalias %inputs, i64 %count, ptr noalias %totals, i8 %wanted) noinline #0 {
   %sums = alloca [64 x %floats]
   %offsets = alloca [64 x %floats]
-  %indices = alloca [64 x %words]
+  %prepared = alloca [64 x %words]
   br label %cleared.enter
 cleared.enter:
   br label %cleared.body
@@ -1787,7 +1760,7 @@ s.done:
 ; Like the functions of `tile.tera`, for a tile and the one that lies `tile.stride` after it. It prefetches in one stream.
 define internal void @gate.q4_k.blocked(ptr %tile, i64 %tile.stride, i64 %granules, ptr %ahead, ptr noalias %inputs, i64 %count, ptr noalias %totals, i64 %totals.stride) noinline #0 {
   %stash = alloca [10496 x i8], align 64
-  %indices = alloca [64 x %words]
+  %prepared = alloca [64 x %words]
   %padded = add i64 %count, 4607
   %share = udiv i64 %padded, %count
   %later.totals = getelementptr [1 x i8], ptr %totals, i64 %totals.stride

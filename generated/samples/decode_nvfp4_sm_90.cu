@@ -192,6 +192,22 @@ DEVICE i32 load_id(const void* ids, u32 dtype, u64 route) {
     return id == i32(id) ? i32(id) : -2;
 }
 
+// ---- Widening FP8 ----
+// A small float's bits, in the places of a wider one, give its value over a power of two, subnormals too. For E4M3
+// that is 2^8 as an f16, which has ten bits of mantissa, and 2^120 as a bf16, which has seven. An E5M2 is the high byte
+// of an f16 as it is.
+//
+// Each half of `codes` has a code in its low byte, and each half of `signs` that code's sign in its top bit.
+template <int MANTISSA> DEVICE u32 widen_e4m3(u32 codes, u32 signs) {
+    return (signs & 0x80008000) | (codes << (MANTISSA - 3) & 0x007f007fu << (MANTISSA - 3));
+}
+
+// For codes that have been extended to 16 bits with their signs.
+template <int MANTISSA> DEVICE u32 widen_e4m3(u32 codes) { return widen_e4m3<MANTISSA>(codes, codes << (MANTISSA - 3)); }
+
+// A lone code with no sign needs no mask.
+DEVICE float e4m3_scale(u32 code) { return as_float(code << 20) * 0x1p120f; }
+
 // ---- Dedup: a block groups up to ROUTES routes by key, in a hash table in shared memory ----
 template <int ROUTES> struct DedupTable {
     static constexpr u32 ENTRIES = 2 * ROUTES, EMPTY = ~0u;
@@ -512,11 +528,11 @@ struct GateUp {
             const u32 v0 = 0x3f800000u;
             const u32 v1 = header[0];
             const u32 v3 = v1 & 0xffu;
-            const u32 v4 = as_bits(as_float(v3 << 20) * 0x1p120f);
+            const u32 v4 = as_bits(e4m3_scale(v3));
             const u32 v5 = 0x0u;
             const u32 v7 = v1 >> 8u;
             const u32 v8 = v7 & 0xffu;
-            const u32 v9 = as_bits(as_float(v8 << 20) * 0x1p120f);
+            const u32 v9 = as_bits(e4m3_scale(v8));
             fields.block_scale = as_float(v0);
             fields.block_min = as_float(v0);
             fields.scale[0] = as_float(v4);
@@ -531,10 +547,10 @@ struct GateUp {
             const u32 v1 = header[0];
             const u32 v3 = v1 >> 16u;
             const u32 v5 = v3 & 0xffu;
-            const u32 v6 = as_bits(as_float(v5 << 20) * 0x1p120f);
+            const u32 v6 = as_bits(e4m3_scale(v5));
             const u32 v7 = 0x0u;
             const u32 v9 = v1 >> 24u;
-            const u32 v10 = as_bits(as_float(v9 << 20) * 0x1p120f);
+            const u32 v10 = as_bits(e4m3_scale(v9));
             fields.block_scale = as_float(v0);
             fields.block_min = as_float(v0);
             fields.scale[0] = as_float(v6);
@@ -548,11 +564,11 @@ struct GateUp {
             const u32 v0 = 0x3f800000u;
             const u32 v1 = header[1];
             const u32 v3 = v1 & 0xffu;
-            const u32 v4 = as_bits(as_float(v3 << 20) * 0x1p120f);
+            const u32 v4 = as_bits(e4m3_scale(v3));
             const u32 v5 = 0x0u;
             const u32 v7 = v1 >> 8u;
             const u32 v8 = v7 & 0xffu;
-            const u32 v9 = as_bits(as_float(v8 << 20) * 0x1p120f);
+            const u32 v9 = as_bits(e4m3_scale(v8));
             fields.block_scale = as_float(v0);
             fields.block_min = as_float(v0);
             fields.scale[0] = as_float(v4);
@@ -567,10 +583,10 @@ struct GateUp {
             const u32 v1 = header[1];
             const u32 v3 = v1 >> 16u;
             const u32 v5 = v3 & 0xffu;
-            const u32 v6 = as_bits(as_float(v5 << 20) * 0x1p120f);
+            const u32 v6 = as_bits(e4m3_scale(v5));
             const u32 v7 = 0x0u;
             const u32 v9 = v1 >> 24u;
-            const u32 v10 = as_bits(as_float(v9 << 20) * 0x1p120f);
+            const u32 v10 = as_bits(e4m3_scale(v9));
             fields.block_scale = as_float(v0);
             fields.block_min = as_float(v0);
             fields.scale[0] = as_float(v6);
@@ -584,11 +600,11 @@ struct GateUp {
             const u32 v0 = 0x3f800000u;
             const u32 v1 = header[2];
             const u32 v3 = v1 & 0xffu;
-            const u32 v4 = as_bits(as_float(v3 << 20) * 0x1p120f);
+            const u32 v4 = as_bits(e4m3_scale(v3));
             const u32 v5 = 0x0u;
             const u32 v7 = v1 >> 8u;
             const u32 v8 = v7 & 0xffu;
-            const u32 v9 = as_bits(as_float(v8 << 20) * 0x1p120f);
+            const u32 v9 = as_bits(e4m3_scale(v8));
             fields.block_scale = as_float(v0);
             fields.block_min = as_float(v0);
             fields.scale[0] = as_float(v4);
@@ -603,10 +619,10 @@ struct GateUp {
             const u32 v1 = header[2];
             const u32 v3 = v1 >> 16u;
             const u32 v5 = v3 & 0xffu;
-            const u32 v6 = as_bits(as_float(v5 << 20) * 0x1p120f);
+            const u32 v6 = as_bits(e4m3_scale(v5));
             const u32 v7 = 0x0u;
             const u32 v9 = v1 >> 24u;
-            const u32 v10 = as_bits(as_float(v9 << 20) * 0x1p120f);
+            const u32 v10 = as_bits(e4m3_scale(v9));
             fields.block_scale = as_float(v0);
             fields.block_min = as_float(v0);
             fields.scale[0] = as_float(v6);
@@ -620,11 +636,11 @@ struct GateUp {
             const u32 v0 = 0x3f800000u;
             const u32 v1 = header[3];
             const u32 v3 = v1 & 0xffu;
-            const u32 v4 = as_bits(as_float(v3 << 20) * 0x1p120f);
+            const u32 v4 = as_bits(e4m3_scale(v3));
             const u32 v5 = 0x0u;
             const u32 v7 = v1 >> 8u;
             const u32 v8 = v7 & 0xffu;
-            const u32 v9 = as_bits(as_float(v8 << 20) * 0x1p120f);
+            const u32 v9 = as_bits(e4m3_scale(v8));
             fields.block_scale = as_float(v0);
             fields.block_min = as_float(v0);
             fields.scale[0] = as_float(v4);
@@ -639,10 +655,10 @@ struct GateUp {
             const u32 v1 = header[3];
             const u32 v3 = v1 >> 16u;
             const u32 v5 = v3 & 0xffu;
-            const u32 v6 = as_bits(as_float(v5 << 20) * 0x1p120f);
+            const u32 v6 = as_bits(e4m3_scale(v5));
             const u32 v7 = 0x0u;
             const u32 v9 = v1 >> 24u;
-            const u32 v10 = as_bits(as_float(v9 << 20) * 0x1p120f);
+            const u32 v10 = as_bits(e4m3_scale(v9));
             fields.block_scale = as_float(v0);
             fields.block_min = as_float(v0);
             fields.scale[0] = as_float(v6);
@@ -722,11 +738,11 @@ struct Down {
             const u32 v0 = 0x3f800000u;
             const u32 v1 = header[0];
             const u32 v3 = v1 & 0xffu;
-            const u32 v4 = as_bits(as_float(v3 << 20) * 0x1p120f);
+            const u32 v4 = as_bits(e4m3_scale(v3));
             const u32 v5 = 0x0u;
             const u32 v7 = v1 >> 8u;
             const u32 v8 = v7 & 0xffu;
-            const u32 v9 = as_bits(as_float(v8 << 20) * 0x1p120f);
+            const u32 v9 = as_bits(e4m3_scale(v8));
             fields.block_scale = as_float(v0);
             fields.block_min = as_float(v0);
             fields.scale[0] = as_float(v4);
@@ -741,10 +757,10 @@ struct Down {
             const u32 v1 = header[0];
             const u32 v3 = v1 >> 16u;
             const u32 v5 = v3 & 0xffu;
-            const u32 v6 = as_bits(as_float(v5 << 20) * 0x1p120f);
+            const u32 v6 = as_bits(e4m3_scale(v5));
             const u32 v7 = 0x0u;
             const u32 v9 = v1 >> 24u;
-            const u32 v10 = as_bits(as_float(v9 << 20) * 0x1p120f);
+            const u32 v10 = as_bits(e4m3_scale(v9));
             fields.block_scale = as_float(v0);
             fields.block_min = as_float(v0);
             fields.scale[0] = as_float(v6);
@@ -758,11 +774,11 @@ struct Down {
             const u32 v0 = 0x3f800000u;
             const u32 v1 = header[1];
             const u32 v3 = v1 & 0xffu;
-            const u32 v4 = as_bits(as_float(v3 << 20) * 0x1p120f);
+            const u32 v4 = as_bits(e4m3_scale(v3));
             const u32 v5 = 0x0u;
             const u32 v7 = v1 >> 8u;
             const u32 v8 = v7 & 0xffu;
-            const u32 v9 = as_bits(as_float(v8 << 20) * 0x1p120f);
+            const u32 v9 = as_bits(e4m3_scale(v8));
             fields.block_scale = as_float(v0);
             fields.block_min = as_float(v0);
             fields.scale[0] = as_float(v4);
@@ -777,10 +793,10 @@ struct Down {
             const u32 v1 = header[1];
             const u32 v3 = v1 >> 16u;
             const u32 v5 = v3 & 0xffu;
-            const u32 v6 = as_bits(as_float(v5 << 20) * 0x1p120f);
+            const u32 v6 = as_bits(e4m3_scale(v5));
             const u32 v7 = 0x0u;
             const u32 v9 = v1 >> 24u;
-            const u32 v10 = as_bits(as_float(v9 << 20) * 0x1p120f);
+            const u32 v10 = as_bits(e4m3_scale(v9));
             fields.block_scale = as_float(v0);
             fields.block_min = as_float(v0);
             fields.scale[0] = as_float(v6);
@@ -794,11 +810,11 @@ struct Down {
             const u32 v0 = 0x3f800000u;
             const u32 v1 = header[2];
             const u32 v3 = v1 & 0xffu;
-            const u32 v4 = as_bits(as_float(v3 << 20) * 0x1p120f);
+            const u32 v4 = as_bits(e4m3_scale(v3));
             const u32 v5 = 0x0u;
             const u32 v7 = v1 >> 8u;
             const u32 v8 = v7 & 0xffu;
-            const u32 v9 = as_bits(as_float(v8 << 20) * 0x1p120f);
+            const u32 v9 = as_bits(e4m3_scale(v8));
             fields.block_scale = as_float(v0);
             fields.block_min = as_float(v0);
             fields.scale[0] = as_float(v4);
@@ -813,10 +829,10 @@ struct Down {
             const u32 v1 = header[2];
             const u32 v3 = v1 >> 16u;
             const u32 v5 = v3 & 0xffu;
-            const u32 v6 = as_bits(as_float(v5 << 20) * 0x1p120f);
+            const u32 v6 = as_bits(e4m3_scale(v5));
             const u32 v7 = 0x0u;
             const u32 v9 = v1 >> 24u;
-            const u32 v10 = as_bits(as_float(v9 << 20) * 0x1p120f);
+            const u32 v10 = as_bits(e4m3_scale(v9));
             fields.block_scale = as_float(v0);
             fields.block_min = as_float(v0);
             fields.scale[0] = as_float(v6);
@@ -830,11 +846,11 @@ struct Down {
             const u32 v0 = 0x3f800000u;
             const u32 v1 = header[3];
             const u32 v3 = v1 & 0xffu;
-            const u32 v4 = as_bits(as_float(v3 << 20) * 0x1p120f);
+            const u32 v4 = as_bits(e4m3_scale(v3));
             const u32 v5 = 0x0u;
             const u32 v7 = v1 >> 8u;
             const u32 v8 = v7 & 0xffu;
-            const u32 v9 = as_bits(as_float(v8 << 20) * 0x1p120f);
+            const u32 v9 = as_bits(e4m3_scale(v8));
             fields.block_scale = as_float(v0);
             fields.block_min = as_float(v0);
             fields.scale[0] = as_float(v4);
@@ -849,10 +865,10 @@ struct Down {
             const u32 v1 = header[3];
             const u32 v3 = v1 >> 16u;
             const u32 v5 = v3 & 0xffu;
-            const u32 v6 = as_bits(as_float(v5 << 20) * 0x1p120f);
+            const u32 v6 = as_bits(e4m3_scale(v5));
             const u32 v7 = 0x0u;
             const u32 v9 = v1 >> 24u;
-            const u32 v10 = as_bits(as_float(v9 << 20) * 0x1p120f);
+            const u32 v10 = as_bits(e4m3_scale(v9));
             fields.block_scale = as_float(v0);
             fields.block_min = as_float(v0);
             fields.scale[0] = as_float(v6);

@@ -31,8 +31,7 @@ pub fn statements(graph: &Graph, results: &[Value], leaf: &dyn Fn(Op) -> String)
         Op::Funnel { low, high, shift } => format!("funnel_right({}, {}, {})", bits(low), bits(high), bits(shift)),
         Op::Grid(index) => format!("grid[{}]", bits(index)),
         Op::Half(a) => format!("as_bits(half_to_float({}))", bits(a)),
-        // The fields of an E4M3 under an f32's exponent bias; the product also normalizes a subnormal.
-        Op::E4m3(a) => format!("as_bits(as_float({} << 20) * 0x1p120f)", bits(a)),
+        Op::E4m3(a) => format!("as_bits(e4m3_scale({}))", bits(a)),
         Op::ToFloat(a) => format!("as_bits(float(i32({})))", bits(a)),
         Op::Float(op, a, b) => format!("as_bits({})", float_expression(op, &real(a), &real(b))),
         Op::Fma(a, b, c) => format!("as_bits(fma_rn({}, {}, {}))", real(a), real(b), real(c)),

@@ -246,9 +246,18 @@ fn decode_codes(decoder: &mut Decoder) -> Results {
         Operand::Quads { words, integer } => {
             words.into_iter().map(|quad| graph.int_by(IntOp::Shl, quad, integer.step.ilog2())).collect()
         }
-        Operand::Floats { words, float } if float.bits() == 8 => {
-            let pairs = words.into_iter().flat_map(|word| [(word, 0), (word, 8)]);
-            pairs.map(|(word, first_bit)| halves(graph, word, first_bit, float)).collect()
+        // An 8-bit word makes two pairs of f16: of its even bytes, and of its odd ones.
+        Operand::Floats { words, float: Float::E4m3 } => {
+            let widen = |(index, &word)| {
+                let (word, even, odd) = (print::word(word), 2 * index, 2 * index + 1);
+                format!(
+                    "operands[{even}] = widen_e4m3<10>({word}, {word} << 8), operands[{odd}] = widen_e4m3<10>({word} >> 8, {word});"
+                )
+            };
+            return Results { uses: words.iter().enumerate().map(widen).collect(), values: words };
+        }
+        Operand::Floats { words, float: Float::E5m2 } => {
+            words.into_iter().flat_map(|word| [0, 8].map(|bit| graph.moved(word, bit, 8, 0xff00_ff00))).collect()
         }
         Operand::Floats { words, .. } => words,
     };
@@ -280,15 +289,6 @@ fn decode_codebook(decoder: &mut Decoder, grid: Grid) -> Results {
 /// The bit of a 4-bit code that holds the flag. With four magnitudes or fewer, three bits do: half the work to look up.
 fn flag_bit(grid: Grid) -> usize {
     if (0..1 << grid.index_bits()).all(|index| grid.entry(index) & 0x4444_4444 == 0) { 2 } else { 3 }
-}
-
-/// Two f16 from the 8-bit floats at `first_bit` of a word's halves. An E4M3 comes out 2^8 times too small.
-fn halves(graph: &mut Graph, word: Value, first_bit: usize, float: Float) -> Value {
-    if float == Float::E5m2 {
-        return graph.moved(word, first_bit, 8, 0xff00_ff00);
-    }
-    let (signs, rest) = (graph.moved(word, first_bit, 8, 0x8000_8000), graph.moved(word, first_bit, 7, 0x3f80_3f80));
-    graph.int(IntOp::Or, signs, rest)
 }
 
 fn decode_fields(decoder: &mut Decoder) -> Results {
