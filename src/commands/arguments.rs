@@ -98,7 +98,7 @@ pub struct RunArguments {
     /// The most RAM for the experts, such as 48G; the others are read from disk [default: all, if they fit]
     #[arg(long, value_name = "SIZE")]
     pub host_bytes: Option<Size>,
-    /// The bound on the relative error: 2.5e-2 or 6e-3 [default: fast]
+    /// The bound on the relative error: 2.5e-2, 6e-3, or 1.5e-1 with prompts in FP8 on a GPU [default: fast]
     #[arg(long, value_parser = one_of(Precision::ALL, Precision::name), ignore_case = true)]
     pub precision: Option<Precision>,
     /// Give a token the same bits whatever the threads, the batch and, for quantized formats, the processor
