@@ -115,7 +115,7 @@ impl Targets {
         }
         let mut keys = Vec::new();
         for layer in layers {
-            for &precision in self.precision.as_ref().map_or(Precision::USUAL, std::slice::from_ref) {
+            for &precision in Precision::named_or_usual(self.precision.as_ref()) {
                 let problem = Problem { layer: layer.clone(), precision };
                 let key = |(family, target)| Key { family, problem: problem.clone(), target };
                 keys.extend(distinct(targets.clone()).into_iter().map(key));

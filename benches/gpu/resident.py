@@ -88,17 +88,17 @@ ENGINES = [
 ]
 
 
-def weights_and_answers(shape: Shape, fmt: str, steps: list[Step]) -> tuple[Weights, tuple[torch.Tensor, ...]]:
-    with torch.device("cuda"):
-        layer, together = random_weights(shape, fmt), Step(*map(torch.cat, zip(*steps, strict=True)))
-        return layer, reference(layer, together).split([len(step.x) for step in steps])
+def answers_to(steps: list[Step], layer: Weights) -> tuple[torch.Tensor, ...]:
+    together = Step(*map(torch.cat, zip(*steps, strict=True)))
+    return tuple(reference(layer, together).split([len(step.x) for step in steps]))
 
 
 def check(engine: Engine, fmt: str, shape: Shape) -> None:
     """Runs each size once, which also fills the compilers' caches."""
     with torch.device("cuda"):
         steps = [steps_of(shape, tokens, "uniform")[0] for tokens in PEER_TOKENS]
-    layer, answers = weights_and_answers(shape, fmt, steps)
+        layer = random_weights(shape, fmt)
+        answers = answers_to(steps, layer)
     forward = engine.build(layer)
     del layer
     torch.cuda.empty_cache()
@@ -117,11 +117,12 @@ def measure(engine: Engine, fmt: str, shape: Shape) -> None:
     cases = list(itertools.product(engine.routes, FTGEN_TOKENS if engine.options else PEER_TOKENS))
     with torch.device("cuda"):
         graphs = [steps_of(shape, tokens, routes) for routes, tokens in cases]
-        layers = [] if engine.options else [random_weights(shape, fmt) for _ in range(WEIGHT_COPIES)]
     if engine.options:
         copies, answers = ftgen_copies(shape, fmt, **engine.options), None
     else:
-        answers = weights_and_answers(shape, fmt, [steps[0] for steps in graphs])[1]
+        with torch.device("cuda"):
+            layers = [random_weights(shape, fmt) for _ in range(WEIGHT_COPIES)]
+            answers = answers_to([steps[0] for steps in graphs], layers[0])
         copies = [engine.build(layer) for layer in layers]
     copies[0](*graphs[-1][0])  # grows every scratch buffer to its full size
     for number, ((routes, tokens), steps) in enumerate(zip(cases, graphs, strict=True)):

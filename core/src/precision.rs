@@ -20,6 +20,12 @@ impl Precision {
     #[doc(hidden)]
     pub const USUAL: &[Self] = &[Self::Fast, Self::Precise];
 
+    /// The one that is named, or else the usual ones.
+    #[doc(hidden)]
+    pub fn named_or_usual(named: Option<&Self>) -> &[Self] {
+        named.map_or(Self::USUAL, std::slice::from_ref)
+    }
+
     /// The bound, for each token.
     pub const fn tolerance(self) -> f64 {
         match self {

@@ -35,7 +35,7 @@ impl Variant {
             places.extend([(Backend::Gpu, None), (Backend::Offload, None)]);
             places.extend(tiers.first().map(|&tier| (Backend::Hybrid, Some(tier))));
         }
-        let precisions = only.as_ref().map_or(Precision::USUAL, std::slice::from_ref);
+        let precisions = Precision::named_or_usual(only.as_ref());
         let variants = |(backend, isa)| precisions.iter().map(move |&precision| Self { backend, isa, precision });
         places.into_iter().flat_map(variants).collect()
     }

@@ -1,12 +1,12 @@
 //! Products in FP8: their error, the exactness of their weights, and where they are not used.
 
-use ftgen_formats::{Activation, Factor, LayerSpec, MatrixSpec, Projection};
+use ftgen_formats::{Activation, Factor, LayerSpec, Projection};
 use ftgen_runtime::reference::{self, Accuracy, Sample};
 use ftgen_runtime::setup::Setup;
 use ftgen_runtime::store::Records;
 use ftgen_runtime::{Backend, Experts, Options, Precision};
 use ftgen_testkit::gpu::{Card, on_cards};
-use ftgen_testkit::layers::{assert_accurate, assert_same_bits, mixed, model, records, uniform};
+use ftgen_testkit::layers::{assert_accurate, assert_same_bits, each_matrix, mixed, model, records, uniform};
 use rayon::prelude::*;
 
 use crate::rig::{Rig, with_counts};
@@ -19,16 +19,12 @@ fn wide(layer: LayerSpec) -> LayerSpec {
 }
 
 fn with_features() -> Vec<LayerSpec> {
-    let each = |mut layer: LayerSpec, change: fn(&mut MatrixSpec)| {
-        layer.gate.iter_mut().chain([&mut layer.up, &mut layer.down]).for_each(change);
-        layer
-    };
     let gpt_oss = LayerSpec { activation: Activation::GptOss { alpha: 1.702, limit: 7.0 }, ..uniform("mxfp4") };
     let unlike = LayerSpec { weight_on_input: true, ..mixed(["int2_asym", "fp8_e4m3", "tq2_0"]) };
     vec![
-        each(gpt_oss, |matrix| matrix.bias = true),
-        each(uniform("int4_asym"), |matrix| matrix.permuted = true),
-        each(unlike, |matrix| (matrix.factor, matrix.bias) = (Factor::PerRow, true)),
+        each_matrix(gpt_oss, |matrix| matrix.bias = true),
+        each_matrix(uniform("int4_asym"), |matrix| matrix.permuted = true),
+        each_matrix(unlike, |matrix| (matrix.factor, matrix.bias) = (Factor::PerRow, true)),
         uniform("fp8_block"),
     ]
 }

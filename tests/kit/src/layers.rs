@@ -31,26 +31,32 @@ pub fn every_format_mixed() -> Vec<LayerSpec> {
     (0..third).map(|first| LayerSpec { hidden: 320, intermediate: 288, ..layer(first) }).collect()
 }
 
+/// The layer with one change made to each of its matrices.
+pub fn each_matrix(mut layer: LayerSpec, change: fn(&mut MatrixSpec)) -> LayerSpec {
+    layer.gate.iter_mut().chain([&mut layer.up, &mut layer.down]).for_each(change);
+    layer
+}
+
 /// Every activation, the weight on the input, biases, factors, act-order and formats that checkpoints vary.
 pub fn every_feature() -> Vec<LayerSpec> {
-    let each = |mut layer: LayerSpec, change: fn(&mut MatrixSpec)| {
-        layer.gate.iter_mut().chain([&mut layer.up, &mut layer.down]).for_each(change);
-        layer
-    };
     let with = |activation, layer| LayerSpec { activation, ..layer };
     vec![
-        each(with(Activation::GptOss { alpha: 1.702, limit: 7.0 }, uniform("mxfp4")), |matrix| matrix.bias = true),
-        each(with(Activation::SiluClamped { limit: 10.0 }, uniform("nvfp4")), |matrix| matrix.factor = Factor::Divisor),
+        each_matrix(with(Activation::GptOss { alpha: 1.702, limit: 7.0 }, uniform("mxfp4")), |matrix| {
+            matrix.bias = true
+        }),
+        each_matrix(with(Activation::SiluClamped { limit: 10.0 }, uniform("nvfp4")), |matrix| {
+            matrix.factor = Factor::Divisor
+        }),
         with(Activation::SiluClampedAfter { limit: 2.0 }, mixed(["bf16", "q4_k", "fp8_block"])),
-        each(with(Activation::GeluTanh, uniform("int4_asym")), |matrix| matrix.permuted = true),
-        each(with(Activation::Relu, uniform("int3_asym")), |matrix| {
+        each_matrix(with(Activation::GeluTanh, uniform("int4_asym")), |matrix| matrix.permuted = true),
+        each_matrix(with(Activation::Relu, uniform("int3_asym")), |matrix| {
             let zero = Field::integer(Role::Zero, Integer::new(3, 1), 16);
             matrix.format.fields = vec![Field::float(Role::Scale, Float::Bf16, 16), zero];
         }),
-        each(LayerSpec { gate: None, ..with(Activation::Relu2, uniform("int8_sym")) }, |matrix| {
+        each_matrix(LayerSpec { gate: None, ..with(Activation::Relu2, uniform("int8_sym")) }, |matrix| {
             (matrix.format.fields, matrix.factor) = (vec![], Factor::PerRow);
         }),
-        each(with(Activation::SoftCapped { gate_cap: 4.0, up_cap: Some(25.0) }, uniform("q4_1")), |matrix| {
+        each_matrix(with(Activation::SoftCapped { gate_cap: 4.0, up_cap: Some(25.0) }, uniform("q4_1")), |matrix| {
             matrix.format.fields = [Role::Scale, Role::Min].map(|role| Field::float(role, Float::Bf16, 64)).into();
         }),
         LayerSpec { weight_on_input: true, ..mixed(["q4_1", "f16", "q6_k"]) },

@@ -60,7 +60,6 @@ impl Product {
 /// One problem's prefill kernels on one card. They keep no state between calls.
 pub struct PrefillKernels {
     pub strategy: Strategy,
-    operand: Operand,
     problem: Problem,
     tile_routes: usize,
     sort_threads: u32,
@@ -85,7 +84,6 @@ impl PrefillKernels {
         }
         Ok(Self {
             strategy: plan.strategy,
-            operand: plan.operand,
             problem: problem.clone(),
             tile_routes: plan.tile_routes,
             sort_threads: plan.sort_threads,
@@ -98,7 +96,7 @@ impl PrefillKernels {
     /// Why the products are not in FP8, if that was asked for.
     pub fn fallback(&self) -> Option<String> {
         let format = self.problem.layer.format_name();
-        (self.problem.precision == Precision::Fp8 && self.operand == Operand::Bf16).then(|| {
+        (self.problem.precision == Precision::Fp8 && self.down().narrow.is_none()).then(|| {
             format!(
                 "prompts in {format} are multiplied in bf16: FP8 needs weights that it holds exactly, an NVIDIA card of \
                  sm_89, sm_90 or sm_120, and kernels that were built for that card at this precision"
