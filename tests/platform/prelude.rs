@@ -43,7 +43,7 @@ fn expected(inputs: &[[u32; 4]], thread: usize) -> Vec<(&'static str, u32)> {
         ("shuffle", warp[b as usize % 32]),
         ("shuffle_xor", warp[lane ^ 5]),
         ("shuffle_up", lane.checked_sub(3).map_or(a, |lane| warp[lane])),
-        ("ballot", (0..32).map(|lane| (warp[lane] % 2) << lane).sum()),
+        ("lanes_where", (0..32).map(|lane| (warp[lane] % 2) << lane).sum()),
         ("warp_sum", warp.iter().fold(0, |sum, &x| x.wrapping_add(sum))),
         ("funnel_right", (joined >> (c % 32)) as u32),
         ("dot4_us", dot(unsigned(a), signed(b))),
