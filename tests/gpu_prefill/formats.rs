@@ -4,7 +4,7 @@ use ftgen_formats::Role::{Min, Scale, Zero};
 use ftgen_formats::{Codes, Field, Float, Integer, LayerSpec};
 use ftgen_runtime::Precision;
 use ftgen_testkit::gpu::{Card, on_cards};
-use ftgen_testkit::layers::{every_feature, every_format_mixed, mixed, uniform};
+use ftgen_testkit::layers::{assert_same_bits, every_feature, every_format_mixed, mixed, uniform};
 use rayon::prelude::*;
 
 use crate::rig::{Rig, with_counts};
@@ -76,6 +76,22 @@ fn cards_with_little_shared_memory_are_accurate() {
     let cases = [("sm_75", ["f32", "f32", "q8_0"]), ("gfx942", ["q4_k"; 3]), ("gfx1100", ["mxfp8", "mxfp8", "f16"])];
     for (architecture, formats) in cases {
         check(&Card::emulated(architecture), &[mixed(formats)], Precision::Fast, "height=32", FEW_ROWS);
+    }
+}
+
+// Hopper multiplies the lowest tiles with another instruction than the others.
+on_cards! {
+    [emulated = "sm_90"]
+    fn a_route_has_the_same_bits_in_low_tiles_and_in_tall_ones(card: &Card) {
+        let cases = [("q4_0", Precision::Fast), ("mxfp4", Precision::Fp8), ("q4_k", Precision::Fast), ("nvfp4", Precision::Precise)];
+        cases[..if card.is_emulated() { 1 } else { 4 }].par_iter().for_each(|&(format, precision)| {
+            let layer = LayerSpec { experts: 16, ..uniform(format) };
+            let sample = with_counts(&layer, &[3, 12, 0, 20, 30, 37, 60]);
+            let [low, tall] = ["height=64", "height=64,low_rows=0"].map(|schedule| Rig::new(card, &layer, precision, schedule));
+            let y = low.run(&sample);
+            low.check(&y, &sample, format);
+            assert_same_bits(&y, &tall.run(&sample), format);
+        });
     }
 }
 

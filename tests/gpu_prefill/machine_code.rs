@@ -11,13 +11,24 @@ fn machine_code(target: &str, format: &str, precision: Precision, schedule: &str
     assembly(&key, &source).unwrap_or_else(|error| panic!("{error}"))
 }
 
+/// The threads that copy have 32 registers in the low kernels, and may spill. Those that multiply may not.
+fn assert_products_are_unhindered(code: &str) {
+    let kernels: Vec<_> = code.split("\n.text.").filter(|kernel| kernel.starts_with("gemm_")).collect();
+    assert_eq!(kernels.len(), 4);
+    for kernel in kernels {
+        let (name, products) =
+            (kernel.lines().next().unwrap(), kernel.find("MMA.").unwrap()..kernel.rfind("MMA.").unwrap());
+        // Short of registers, the compiler waits for each product before it starts the next.
+        assert!(kernel.contains("WARPGROUP.DEPBAR.LE gsb0, 0x1"), "{name}");
+        assert!(!if name.contains("_low") { &kernel[products] } else { kernel }.contains("STL"), "{name}");
+    }
+}
+
 #[test]
 fn hopper_keeps_warpgroup_products_in_flight_without_spilling() {
     let code = machine_code("sm_90", "q4_k", Precision::Fast, "");
     assert!(code.contains("HGMMA.64x160x16.F32.BF16") && code.contains("LDGSTS") && code.contains("USETMAXREG"));
-    // Short of registers, the compiler waits for each product before it starts the next.
-    assert!(code.contains("WARPGROUP.DEPBAR.LE gsb0, 0x1"));
-    assert!(!code.contains("STL"));
+    assert_products_are_unhindered(&code);
 }
 
 #[test]
@@ -32,8 +43,8 @@ fn other_nvidia_cards_use_warp_products() {
 #[test]
 fn fp8_products_use_the_fp8_instructions() {
     let hopper = machine_code("sm_90", "mxfp4", Precision::Fp8, "");
-    assert!(hopper.contains("QGMMA.64x160x32.F32.E4M3.E4M3") && hopper.contains("WARPGROUP.DEPBAR.LE gsb0, 0x1"));
-    assert!(!hopper.contains("STL"));
+    assert!(hopper.contains("QGMMA.64x160x32.F32.E4M3.E4M3"));
+    assert_products_are_unhindered(&hopper);
     for (target, format) in [("sm_89", "int4_asym"), ("sm_120", "fp8_block")] {
         let code = machine_code(target, format, Precision::Fp8, "height=16");
         assert!(code.contains("QMMA.16832.F32.E4M3.E4M3"), "{target}");

@@ -55,9 +55,21 @@ pub struct PrefillPlan {
     pub passes: Vec<PassPlan>,
     /// The most routes in a tile.
     pub tile_routes: usize,
+    #[serde(default)]
+    pub low: Option<LowPlan>,
     pub gemm_threads: u32,
     pub sort_threads: u32,
     pub strategy: Strategy,
+}
+
+/// The kernels `sort_low` and `gemm_NAME_low`, whose lower tiles suit experts with few rows. They give the same bits.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct LowPlan {
+    /// They serve a batch with up to so many routes for each expert.
+    pub most_rows: usize,
+    pub tile_routes: usize,
+    /// For each pass.
+    pub shared_bytes: Vec<u32>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

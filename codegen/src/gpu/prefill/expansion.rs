@@ -28,6 +28,7 @@ enum Recipe {
     Bytes,
     Table,
     PairedBytes,
+    PairedCentred,
     PairedE4m3,
     PairedE2m1,
     NarrowStored,
@@ -42,7 +43,12 @@ impl Recipe {
             Some(Encoding::Integer(zero)) => zero.value(zero.mask()) - codes.offset <= 128,
             _ => true,
         };
+        let is_centred = |Integer { offset, step, .. }| {
+            let is_shifted = [Role::Zero, Role::Min].iter().any(|&role| format.field(role).is_some());
+            !is_shifted && [offset, step].iter().all(|number| number.unsigned_abs().is_power_of_two())
+        };
         match format.codes {
+            Codes::Integer(codes) if paired && is_centred(codes) => Self::PairedCentred,
             Codes::Integer(codes) if paired && codes.bits < 8 && small_zero(codes) => Self::PairedBytes,
             Codes::Integer(_) => Self::Bytes,
             Codes::Table(E2M1) if paired && format.field(Role::Min).is_none() => Self::PairedE2m1,
@@ -84,6 +90,7 @@ impl Recipe {
     const fn gains(self) -> (i32, i32) {
         match self {
             Self::E4m3 => (8, 0),
+            Self::PairedCentred => (133 - DEFERRED_LOG2, DEFERRED_LOG2),
             Self::PairedE4m3 => (120 - DEFERRED_LOG2, DEFERRED_LOG2),
             Self::PairedE2m1 => (127 - DEFERRED_LOG2, DEFERRED_LOG2),
             Self::NarrowIntegers => (0, 9),

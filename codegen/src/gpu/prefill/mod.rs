@@ -2,15 +2,21 @@
 
 mod expansion;
 mod pass;
+mod shape;
+
+use std::collections::BTreeSet;
 
 use ftgen_core::Precision;
 use ftgen_core::abi::FAULT_BAD_ID;
 use ftgen_core::abi::KernelStruct;
-use ftgen_core::abi::prefill::{Operand, PrefillArguments, PrefillPlan, ROW_THREADS, SortedRoute, Strategy, Tile};
+use ftgen_core::abi::prefill::{
+    LowPlan, Operand, PrefillArguments, PrefillPlan, ROW_THREADS, SortedRoute, Strategy, Tile,
+};
 use ftgen_core::target::{MatrixUnit, Target};
 use ftgen_formats::{Activation, RecordLayout};
-use pass::{Product, Shape};
+use pass::Product;
 use serde_json::json;
+use shape::Shape;
 
 use super::print;
 use crate::graph::{self, Op};
@@ -19,23 +25,29 @@ use crate::{Generated, Key, Knob, Result, Schedule, render};
 
 /// The newest NVIDIA instructions that the kernels use.
 const NEWEST_GENERATION: i64 = 90;
+const MOST_SHARED_KIB: i64 = 256;
 
 pub fn knobs(key: &Key) -> Vec<Knob> {
     let unit = Target::parse(&key.target).map_or(MatrixUnit::Basic, |target| target.row().matrix_unit);
     // A row of the tallest tile takes a register. Only Hopper can hand the copying threads' registers to the others.
     let (height, heights) = match unit {
         MatrixUnit::Warpgroup => (160, vec![128, 160, 176]),
-        MatrixUnit::Warp => (96, vec![64, 96]),
+        MatrixUnit::Warp => (80, vec![64, 80, 96]),
         MatrixUnit::Basic => (64, vec![32, 64]),
     };
     vec![
         Knob::new("height", height, heights),
+        // The low tiles serve a batch with up to so many rows for each expert. Beyond that, they would cut up the
+        // hot experts of real routes too often.
+        Knob::new("low_rows", if unit == MatrixUnit::Warpgroup { 24 } else { 32 }, [16, 24, 32]),
         // Products between two commits to the matrix unit.
         Knob::new("batch", 1, if unit == MatrixUnit::Warpgroup { vec![1, 2] } else { vec![1] }),
         // 0 is the ragged strategy, -1 a launch per expert, and any other value the threshold of pad-and-clip.
         Knob::new("threshold", 0, [0, 128, 256, 512]),
         // The newest NVIDIA instructions to use. Lowering it runs an older card's code on a newer one.
         Knob::new("generation", NEWEST_GENERATION, [NEWEST_GENERATION]),
+        // A block's shared memory, if less than the card's: another card's limit, to go with its generation.
+        Knob::new("shared_kib", MOST_SHARED_KIB, [MOST_SHARED_KIB]),
         // The lanes that hand a warp's stage back. One is enough, but racecheck can follow only all 32.
         Knob::new("arrivals", 1, [1]),
     ]
@@ -57,11 +69,22 @@ pub fn generate(key: &Key, schedule: &Schedule) -> Result<Generated> {
     let may_narrow = precision == Precision::Fp8 && row.operand >= Operand::E4m3 && generation >= 89;
     let is_exact = layer.matrices().all(|(_, matrix)| expansion::fits_e4m3(&matrix.format));
     let operand = if may_narrow && is_exact { Operand::E4m3 } else { Operand::Bf16 };
-    let shape = fit(&passes, &target, tallest, precision.planes(), operand);
+    let shared_bytes = row.shared_bytes.min(choices.within("shared_kib", 64..=MOST_SHARED_KIB as usize)? << 10);
+    let unit = if generation < 90 { row.matrix_unit.min(MatrixUnit::Warp) } else { row.matrix_unit };
+    let (warps, planes) = (if shared_bytes > 64 << 10 { 8 } else { 4 }, precision.planes());
+    let shape = Shape { unit, warps, height: tallest, planes, operand, blocks: 1, shared_bytes, is_low: false };
+    let (shape, low_rows) = (shape.fit(&passes), choices.within("low_rows", 0..=usize::MAX)?);
+    let low = shape.low(&passes).filter(|_| low_rows > 0);
+    let shapes: Vec<_> = std::iter::once(shape).chain(low).collect();
     let plan = PrefillPlan {
         operand,
         passes: passes.iter().map(|pass| pass.plan(shape)).collect(),
-        tile_routes: shape.height / shape.planes,
+        tile_routes: shape.tile_routes(),
+        low: low.map(|low| LowPlan {
+            most_rows: low_rows / planes,
+            tile_routes: low.tile_routes(),
+            shared_bytes: passes.iter().map(|pass| pass.plan(low).shared_bytes).collect(),
+        }),
         gemm_threads: shape.warps as u32 * 48,
         sort_threads: if row.matrix_unit >= MatrixUnit::Warp { 1024 } else { 256 },
         strategy: match threshold {
@@ -70,8 +93,6 @@ pub fn generate(key: &Key, schedule: &Schedule) -> Result<Generated> {
             threshold => Strategy::PadAndClip(threshold as u32),
         },
     };
-    // Each height is a copy of the main loop. They are closer at the top, where the matrix unit sets the pace.
-    let is_height = |height: &usize| height.is_multiple_of(32) || height + 16 >= shape.height;
     let paired = precision.basis() == Precision::Fast && row.matrix_unit >= MatrixUnit::Warp && generation >= 80;
     let context = json!({
         "key": key.name(),
@@ -89,27 +110,14 @@ pub fn generate(key: &Key, schedule: &Schedule) -> Result<Generated> {
         "planes": shape.planes,
         "warps": shape.warps,
         "batch": choices.within("batch", 1..=2)?,
-        "heights": (16..=shape.height).step_by(16).filter(is_height).collect::<Vec<_>>(),
-        "tile_routes": plan.tile_routes,
+        "heights": shapes.iter().flat_map(|shape| shape.heights()).collect::<BTreeSet<_>>(),
+        "shapes": shapes.iter().map(|shape| shape.context()).collect::<Vec<_>>(),
         "sort_threads": plan.sort_threads,
         "row_threads": ROW_THREADS,
         "structs": ([SortedRoute::c_definition(), Tile::c_definition(), PrefillArguments::c_definition()].join("\n")),
-        "passes": passes.iter().map(|pass| pass.context(shape, paired)).collect::<Vec<_>>(),
+        "passes": passes.iter().map(|pass| pass.context(&shapes, paired)).collect::<Vec<_>>(),
     });
     Ok(Generated::new(render("gpu/prefill.cu.tera", &context)?, &plan))
-}
-
-/// The tallest tile that leaves every pass enough stages to overlap copying with multiplying.
-fn fit(passes: &[Product], target: &Target, tallest: usize, planes: usize, operand: Operand) -> Shape {
-    let shared_bytes = target.row().shared_bytes;
-    let warps = if shared_bytes > 64 << 10 { 8 } else { 4 };
-    let shape = |height| Shape { warps, height, planes, operand, shared_bytes };
-    let with_stages = |stages| {
-        let mut shapes = (tallest.min(32)..=tallest).rev().step_by(16).map(shape);
-        shapes.find(|&shape| passes.iter().all(|pass| pass.stages(shape) >= stages))
-    };
-    let wanted = if shared_bytes > 128 << 10 { 3 } else { 2 };
-    (1..=wanted).rev().find_map(with_stages).expect("one stage of the widest format fits 64 KiB")
 }
 
 /// The body of `activate`, with the hardware's exponential: this path promises no equal bits, and the exact one would

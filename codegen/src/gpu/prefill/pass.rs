@@ -3,26 +3,14 @@
 use std::collections::BTreeMap;
 
 use ftgen_core::abi::prefill::{Operand, PassPlan, SortedRoute, Tile};
-use ftgen_formats::{Factor, MatrixLayout, RecordLayout, TILE_ROWS};
+use ftgen_formats::{Codes, Factor, MatrixLayout, RecordLayout, TILE_ROWS};
 use serde::Serialize;
 
 use super::expansion::{Expansion, run, run_words};
+use super::shape::Shape;
 
 /// Beyond this, more copies in flight gain nothing.
 const MOST_STAGES: usize = 8;
-
-/// A block's geometry, which all passes share.
-#[derive(Clone, Copy)]
-pub struct Shape {
-    /// Warps that multiply, each 32 weight rows.
-    pub warps: usize,
-    /// The most rows of activations.
-    pub height: usize,
-    pub planes: usize,
-    pub operand: Operand,
-    /// The shared memory that a block may have.
-    pub shared_bytes: usize,
-}
 
 #[derive(Clone, Copy, PartialEq)]
 enum Role {
@@ -49,6 +37,8 @@ pub struct PassContext<'a> {
     input: &'static str,
     epilogue: &'static str,
     constants: BTreeMap<&'static str, usize>,
+    /// The constants that differ from shape to shape.
+    rings: Vec<BTreeMap<&'static str, usize>>,
     expansion: Expansion,
 }
 
@@ -73,6 +63,10 @@ impl<'a> Product<'a> {
     /// The stages that fit a block's shared memory.
     pub fn stages(&self, shape: Shape) -> usize {
         (1..=MOST_STAGES).take_while(|&stages| self.shared_bytes(shape, stages) <= shape.shared_bytes).count()
+    }
+
+    pub const fn has_codebook(&self) -> bool {
+        matches!(self.matrices[0].spec.format.codes, Codes::Codebook(_))
     }
 
     fn run(&self) -> usize {
@@ -111,9 +105,13 @@ impl<'a> Product<'a> {
         }
     }
 
-    pub fn context(&self, shape: Shape, paired: bool) -> PassContext<'a> {
-        let [matrix, second] = self.matrices;
-        let (fused, stages) = (self.role == Role::GateUp, self.stages(shape));
+    fn ring(&self, shape: Shape) -> BTreeMap<&'static str, usize> {
+        let stages = self.stages(shape);
+        [("STAGES", stages), ("SLOTS", self.slots(stages)), ("SHARED_BYTES", self.shared_bytes(shape, stages))].into()
+    }
+
+    pub fn context(&self, shapes: &[Shape], paired: bool) -> PassContext<'a> {
+        let ([matrix, second], shape, fused) = (self.matrices, shapes[0], self.role == Role::GateUp);
         let (after_gate, activates) = (self.role == Role::Up && self.record.gate.is_some(), self.role != Role::Down);
         let stored_channels = if activates { padded_columns(&self.record.down) } else { matrix.rows };
         let strip = shape.warps * if fused { TILE_ROWS } else { 2 * TILE_ROWS };
@@ -153,9 +151,6 @@ impl<'a> Product<'a> {
             ("FACTOR_STRIDE_1", factor_stride(second)),
             ("BIAS_0", matrix.bias_offset.unwrap_or(0)),
             ("BIAS_1", second.bias_offset.unwrap_or(0)),
-            ("STAGES", stages),
-            ("SLOTS", self.slots(stages)),
-            ("SHARED_BYTES", self.shared_bytes(shape, stages)),
         ];
         PassContext {
             name: self.name(),
@@ -168,6 +163,7 @@ impl<'a> Product<'a> {
                 _ => "Activate<false>",
             },
             constants: constants.into(),
+            rings: shapes.iter().map(|&shape| self.ring(shape)).collect(),
             expansion: Expansion::new(matrix, shape.operand, paired, &format!("grid_{}", self.name())),
         }
     }

@@ -46,9 +46,15 @@ pub struct Product {
     plan: PassPlan,
     stage: Function,
     narrow: Option<Function>,
-    gemm: Function,
-    /// As many blocks as the card holds at once.
-    shape: Launch,
+    /// For each tiling, with as many blocks as the card holds at once.
+    gemms: Vec<(Function, Launch)>,
+}
+
+/// A way to cut the routes into tiles. It serves a batch with up to `most_routes`.
+struct Tiling {
+    most_routes: usize,
+    tile_routes: usize,
+    sort: Function,
 }
 
 impl Product {
@@ -61,9 +67,9 @@ impl Product {
 pub struct PrefillKernels {
     pub strategy: Strategy,
     problem: Problem,
-    tile_routes: usize,
     sort_threads: u32,
-    sort: Function,
+    /// Each later one has lower tiles.
+    tilings: Vec<Tiling>,
     passes: Vec<Product>,
     combine: Function,
 }
@@ -71,24 +77,35 @@ pub struct PrefillKernels {
 impl PrefillKernels {
     pub fn new(device: &Device, bundle: &Bundle, problem: &Problem) -> Result<Self> {
         let (module, plan) = device.load::<PrefillPlan>(bundle, Family::GpuPrefill, problem)?;
-        let load = |pass: &PassPlan| {
-            let kernel = |kind| module.function(&format!("{kind}_{}", pass.name));
-            let (stage, gemm) = (kernel("stage")?, kernel("gemm")?);
-            let narrow = (plan.operand != Operand::Bf16).then(|| kernel("narrow")).transpose()?;
-            let blocks = device.info().multiprocessors * gemm.occupancy(plan.gemm_threads, pass.shared_bytes)?.max(1);
-            let shape = Launch::new(blocks, plan.gemm_threads).shared(pass.shared_bytes).dependent(true);
-            Ok(Product { plan: pass.clone(), stage, narrow, gemm, shape })
-        };
-        if plan.passes.len() < 2 || plan.tile_routes == 0 || plan.sort_threads == 0 {
+        let is_whole = |low: &LowPlan| low.tile_routes > 0 && low.shared_bytes.len() == plan.passes.len();
+        if plan.passes.len() < 2 || plan.tile_routes == 0 || plan.sort_threads == 0 || !plan.low.iter().all(is_whole) {
             return Err(Error::Bundle("the prefill kernels' plan is damaged; build the bundle again".into()));
+        }
+        let gemm = |name: String, shared_bytes| {
+            let gemm = module.function(&name)?;
+            let blocks = device.info().multiprocessors * gemm.occupancy(plan.gemm_threads, shared_bytes)?.max(1);
+            Ok((gemm, Launch::new(blocks, plan.gemm_threads).shared(shared_bytes).dependent(true)))
+        };
+        let load = |(index, pass): (usize, &PassPlan)| {
+            let kernel = |kind| module.function(&format!("{kind}_{}", pass.name));
+            let narrow = (plan.operand != Operand::Bf16).then(|| kernel("narrow")).transpose()?;
+            let tall = gemm(format!("gemm_{}", pass.name), pass.shared_bytes);
+            let low = plan.low.iter().map(|low| gemm(format!("gemm_{}_low", pass.name), low.shared_bytes[index]));
+            let gemms = std::iter::once(tall).chain(low).collect::<Result<_>>()?;
+            Ok(Product { plan: pass.clone(), stage: kernel("stage")?, narrow, gemms })
+        };
+        let mut tilings =
+            vec![Tiling { most_routes: usize::MAX, tile_routes: plan.tile_routes, sort: module.function("sort")? }];
+        if let Some(LowPlan { most_rows, tile_routes, .. }) = plan.low {
+            let most_routes = most_rows.saturating_mul(problem.layer.experts);
+            tilings.push(Tiling { most_routes, tile_routes, sort: module.function("sort_low")? });
         }
         Ok(Self {
             strategy: plan.strategy,
             problem: problem.clone(),
-            tile_routes: plan.tile_routes,
             sort_threads: plan.sort_threads,
-            sort: module.function("sort")?,
-            passes: plan.passes.iter().map(load).collect::<Result<_>>()?,
+            tilings,
+            passes: plan.passes.iter().enumerate().map(load).collect::<Result<_>>()?,
             combine: module.function("combine")?,
         })
     }
@@ -123,12 +140,20 @@ impl PrefillKernels {
         &self.passes[self.passes.len() - 1]
     }
 
+    /// The index of the lowest tiling that serves a launch.
+    fn tiling(&self, arguments: &PrefillArguments) -> usize {
+        let routes = arguments.tokens as usize * arguments.top_k as usize;
+        self.tilings.iter().rposition(|tiling| routes <= tiling.most_routes).unwrap_or(0)
+    }
+
     /// The sizes of `routes`, `tiles`, `segments`, `claims`, `staged`, `gate`, `hidden` and `rows`.
     fn regions(&self, tokens: usize, top_k: usize) -> [usize; 8] {
         let (layer, routes) = (&self.problem.layer, tokens * top_k);
         let (element, padded) = (2 * self.problem.precision.planes(), self.down().plan.padded_columns);
-        let padding_tiles = (self.strategy.threshold() as usize).div_ceil(self.tile_routes);
-        let tiles = routes / self.tile_routes + layer.experts * (1 + padding_tiles);
+        // The lowest tiles are counted at any size, so that fewer tokens never need more.
+        let tile_routes = self.tilings[self.tilings.len() - 1].tile_routes;
+        let padding_tiles = (self.strategy.threshold() as usize).div_ceil(tile_routes);
+        let tiles = routes / tile_routes + layer.experts * (1 + padding_tiles);
         let input = |Product { plan, .. }: &Product| plan.padded_columns * if plan.gathers { tokens } else { routes };
         let reading_x = &self.passes[..self.passes.len() - 1];
         [
@@ -247,8 +272,9 @@ impl PrefillKernels {
     /// The arguments come from [`Self::arguments`], under the contract of [`Self::enqueue`].
     pub unsafe fn launch_sort(&self, stream: &Stream, arguments: &PrefillArguments) -> Result<()> {
         let blocks = (arguments.tokens * arguments.top_k).div_ceil(self.sort_threads).clamp(1, MOST_SORT_BLOCKS);
+        let sort = &self.tilings[self.tiling(arguments)].sort;
         // SAFETY: the caller's promise.
-        Ok(unsafe { stream.launch(&self.sort, Launch::new(blocks, self.sort_threads).dependent(true), arguments) }?)
+        Ok(unsafe { stream.launch(sort, Launch::new(blocks, self.sort_threads).dependent(true), arguments) }?)
     }
 
     /// # Safety
@@ -277,7 +303,7 @@ impl PrefillKernels {
     ///
     /// As for [`Self::launch_sort`]; the product's input is in place.
     pub unsafe fn launch_gemm(&self, stream: &Stream, pass: &Product, arguments: &PrefillArguments) -> Result<()> {
-        let all = self.problem.layer.experts as u32;
+        let (all, (gemm, shape)) = (self.problem.layer.experts as u32, &pass.gemms[self.tiling(arguments)]);
         // The tile list has a segment for each expert's padded part, then one for each expert's other rows.
         let (first, launches, segments) = match self.strategy {
             Strategy::PerExpert => (all, arguments.experts, 1),
@@ -287,7 +313,7 @@ impl PrefillKernels {
         for first_segment in (0..launches).map(|launch| first + launch * segments) {
             let arguments = PrefillArguments { first_segment, end_segment: first_segment + segments, ..*arguments };
             // SAFETY: the caller's promise.
-            unsafe { stream.launch(&pass.gemm, pass.shape, &arguments) }?;
+            unsafe { stream.launch(gemm, *shape, &arguments) }?;
         }
         Ok(())
     }
