@@ -1,5 +1,5 @@
 //! Runs a small batch with each task on a thread that is known beforehand, so that the thread can read the task's
-//! weights into its own cache before the step, if the expert was guessed.
+//! weights into its own cache early: before the step if the expert was guessed, and else while the thread waits.
 //!
 //! Each expert has a *place*: the warmed ones in the order of their warming, then the others. A stage's tasks are
 //! numbered through the places, and *lane* `l` has the numbers `l`, `l + threads`, and so on. A thread that has ended its
@@ -15,6 +15,8 @@ use super::pool::{Padded, Worker};
 use super::tasks::{Pieces, Stage, Task, Tasks};
 
 const MOST_PLACES: usize = 40;
+/// With so few cold experts, threads spend much of the step waiting. With more, the usual list is as quick.
+const MOST_COLD: usize = 2;
 /// What a thread reads between two looks at whether to stop: half a microsecond's worth.
 const PULL_BYTES: usize = 4096;
 
@@ -57,8 +59,8 @@ fn lane_of(thread: usize, threads: usize) -> usize {
 }
 
 impl<'a> Lanes<'a> {
-    /// `None` unless an expert is warm: the usual list is quicker with cold ones. `warmed` has the addresses of the records that [`warm`] was last given,
-    /// and there is a cursor for each thread.
+    /// `None` for many experts of which none is warm. `warmed` has the addresses of the records that [`warm`] was last
+    /// given, and there is a cursor for each thread.
     pub fn new(tasks: &'a Tasks<'a>, warmed: &[usize], cursors: &'a [Cursor]) -> Option<Self> {
         let (mut passes, mut places) = ([None; MOST_PLACES], warmed.len());
         for (number, pass) in tasks.batch.passes.iter().enumerate() {
@@ -67,7 +69,7 @@ impl<'a> Lanes<'a> {
             *passes.get_mut(place)? = Some(number);
             places = places.max(place + 1);
         }
-        if passes[..warmed.len()].iter().all(Option::is_none) {
+        if tasks.batch.passes.len() > MOST_COLD && passes[..warmed.len()].iter().all(Option::is_none) {
             return None;
         }
         for (lane, cursor) in cursors.iter().enumerate() {
@@ -110,11 +112,11 @@ impl<'a> Lanes<'a> {
         Some((self.passes[number / count]?, number % count))
     }
 
-    /// Where the weights of a lane's tasks begin, from this number on.
-    fn weights(&self, stage: Stage, first: usize) -> impl Iterator<Item = *const u8> {
+    /// The weights of a lane's tasks, from this number on.
+    fn weights(&self, stage: Stage, first: usize) -> impl Iterator<Item = &[u8]> {
         let tasks =
             (first..self.end(stage)).step_by(self.cursors.len()).filter_map(move |number| self.task(stage, number));
-        tasks.filter_map(move |(pass, piece)| self.tasks.weights(Task::Project { stage, pass, piece }))
+        tasks.map(move |(pass, piece)| self.tasks.piece(stage, pass, piece))
     }
 
     /// `announced` is where this thread's last task was told that it would read next.
@@ -125,14 +127,16 @@ impl<'a> Lanes<'a> {
             Stage::GateUp => self.ready_inputs.0.load(Acquire) == self.tasks.batch.inputs.len(),
             Stage::Down => ended_ups.load(Acquire) == self.tasks.pieces.count(Stage::GateUp),
         };
-        let own = self.weights(stage, number).next().unwrap_or_default();
+        let own = self.tasks.piece(stage, pass, piece).as_ptr();
         if own != *announced {
             self.tasks.begin_stream(own);
         }
+        let coming = self.weights(stage, number).flat_map(|bytes| bytes.chunks(PULL_BYTES));
+        coming.take_while(|_| !is_ready()).for_each(pull_into_cache);
         worker.wait_until(is_ready);
         let downs =
             self.weights(Stage::Down, lane_of(worker.index(), self.cursors.len())).filter(|_| stage == Stage::GateUp);
-        *announced = self.weights(stage, number).chain(downs).nth(1).unwrap_or(own);
+        *announced = self.weights(stage, number).chain(downs).nth(1).map_or(own, <[u8]>::as_ptr);
         self.tasks.run(Task::Project { stage, pass, piece }, *announced);
         if stage == Stage::GateUp {
             ended_ups.fetch_add(1, Release);

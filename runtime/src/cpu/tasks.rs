@@ -199,9 +199,15 @@ impl<'a> Tasks<'a> {
     }
 
     /// The first weights that a task reads.
-    pub fn weights(&self, task: Task) -> Option<*const u8> {
+    fn weights(&self, task: Task) -> Option<*const u8> {
         let Task::Project { stage, pass, piece } = task else { return None };
-        Some(self.batch.passes[pass].record.wrapping_add(self.pieces.bytes(stage, piece).start))
+        Some(self.piece(stage, pass, piece).as_ptr())
+    }
+
+    pub fn piece(&self, stage: Stage, pass: usize, piece: usize) -> &[u8] {
+        let bytes = self.pieces.bytes(stage, piece);
+        // SAFETY: a piece lies within its record, which the step has borrowed.
+        unsafe { std::slice::from_raw_parts(self.batch.passes[pass].record.add(bytes.start), bytes.len()) }
     }
 
     /// `next` is where this thread will read after it. What the task needs must have ended.
