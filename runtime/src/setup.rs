@@ -8,6 +8,7 @@ use crate::bundle::{Family, Key, Problem};
 use crate::cpu::tier::Tier;
 use crate::gpu::cache::sizing::CacheSize;
 use crate::gpu::compiler;
+use crate::gpu::decode::usual_decode_tokens;
 use crate::gpu::driver::Device;
 use crate::gpu::executor::most_overhead_bytes;
 use crate::load::{advice_to_pack, owned, owned_bytes};
@@ -123,7 +124,9 @@ impl Setup {
             }
             // With a cache, the GEMM streams its experts and cannot be captured, so the switch stays where it was.
             if setup.decided.backend == Backend::Gpu && options.tuned_decode_tokens {
-                setup.decided.max_decode_tokens = profile.decode_tokens(problem, card);
+                let usual = usual_decode_tokens(&problem.layer, device).filter(|_| options.uses_prefill());
+                let usual = usual.filter(|&tokens| tokens < options.max_decode_tokens);
+                setup.decided.max_decode_tokens = profile.decode_tokens(problem, card).or(usual);
             }
         }
         if options.precision == Precision::Fp8 && (setup.devices.is_empty() || !options.uses_prefill()) {

@@ -26,7 +26,8 @@ fn the_profile_decides_only_what_was_not_asked() {
     let from_text = |text| switch(&Settings::parse(text).unwrap().run);
     assert_eq!(from_text("{}"), 96);
     assert_eq!(from_text(r#"{"max_decode_tokens": 64}"#), 64);
-    assert_eq!(from_text(r#"{"ignore_profile": true}"#), 64);
+    assert_eq!(from_text(r#"{"ignore_profile": true}"#), 4 * layer().experts / layer().top_k);
+    assert_eq!(from_text(r#"{"ignore_profile": true, "reproducible": true}"#), 64);
     assert_eq!(from_text(r#"{"backend": "hybrid"}"#), 64);
     assert_eq!(switch(&Options::default()), 64);
 }

@@ -2,12 +2,13 @@
 //! batch of any size in chunks.
 
 pub use ftgen_core::abi::decode::*;
-use ftgen_formats::{BLOCK, limits};
+use ftgen_core::target::MatrixUnit;
+use ftgen_formats::{BLOCK, Codes, Float, LayerSpec, limits};
 
 use super::driver::{Buffer, Device, DeviceInfo, Function, Launch, Stream};
 use crate::bundle::{Family, Problem};
 use crate::step::{DeviceStep, ExpertWork};
-use crate::{Bundle, Result};
+use crate::{Bundle, DeviceArray, Result};
 
 const WARP: usize = 32;
 
@@ -80,17 +81,33 @@ impl DecodeKernels {
                 part.y = step.y.skip(first * step.top_k * self.hidden_size);
             }
             // SAFETY: the chunk lies within the caller's arrays, and fits the scratch memory.
-            unsafe { self.enqueue_chunk(stream, work, &part) }?;
+            unsafe { self.enqueue_chunk(stream, work, &part, part.y) }?;
         }
         Ok(())
     }
 
-    unsafe fn enqueue_chunk(&self, stream: &Stream, work: &ExpertWork, step: &DeviceStep) -> Result<()> {
+    /// For one token whose work is per route: also writes the sum of its rows. The first bundles' kernels leave that out.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Self::enqueue`]; the step has been checked, and `sum` has room for a token.
+    pub unsafe fn enqueue_with_sum(&self, stream: &Stream, work: &ExpertWork, sum: DeviceArray) -> Result<()> {
+        // SAFETY: the caller's promise; one token is one chunk.
+        unsafe { self.enqueue_chunk(stream, work, &work.step, sum) }
+    }
+
+    unsafe fn enqueue_chunk(
+        &self,
+        stream: &Stream,
+        work: &ExpertWork,
+        step: &DeviceStep,
+        sum: DeviceArray,
+    ) -> Result<()> {
         let (plan, routes) = (&self.plan, step.tokens * step.top_k);
         let single = step.tokens == 1 && routes > 0;
         let wide = usize::from(routes > plan.narrow_routes);
         let grouping = &plan.groupings[wide];
-        let arguments = self.arguments(work, step, single, grouping.tokens);
+        let arguments = self.arguments(work, step, sum, single, grouping.tokens);
         let launch = |function, shape: Shape, copies: usize| {
             let launch = Launch::grid([shape.blocks, copies as u32, 1], shape.threads)
                 .shared(shape.shared_bytes)
@@ -120,7 +137,14 @@ impl DecodeKernels {
         Ok(())
     }
 
-    fn arguments(&self, work: &ExpertWork, step: &DeviceStep, single: bool, group: usize) -> DecodeArguments {
+    fn arguments(
+        &self,
+        work: &ExpertWork,
+        step: &DeviceStep,
+        sum: DeviceArray,
+        single: bool,
+        group: usize,
+    ) -> DecodeArguments {
         let id = |id: usize| id.min(work.id_limit).min(i32::MAX as usize) as i32;
         let rows = match (work.per_route, single) {
             (true, _) => step.y.address,
@@ -131,7 +155,7 @@ impl DecodeKernels {
             x: step.x.address,
             ids: step.ids.address,
             weights: step.weights.address,
-            y: step.y.address,
+            y: sum.address,
             records: work.records,
             fault: work.fault,
             groups: self.groups.ptr(),
@@ -147,7 +171,17 @@ impl DecodeKernels {
             x_type: step.x.dtype as u32,
             ids_type: step.ids.dtype as u32,
             weights_type: step.weights.dtype as u32,
-            y_type: step.y.dtype as u32,
+            y_type: sum.dtype as u32,
         }
     }
+}
+
+/// The largest batch on which these kernels usually beat the grouped products. `None` for a card on which that is not known.
+pub fn usual_decode_tokens(layer: &LayerSpec, device: &Device) -> Option<usize> {
+    /// A draft, which is too short to pay for sorting.
+    const FEWEST: usize = 8;
+    // These kernels multiply FP8 weights for each few routes, where the grouped products expand them once for all.
+    let is_fp8 = matches!(layer.up.format.codes, Codes::Float(Float::E4m3 | Float::E5m2));
+    let routes = if is_fp8 { 3 * layer.experts / 2 } else { 4 * layer.experts };
+    (device.info().target.row().matrix_unit >= MatrixUnit::Warp).then_some((routes / layer.top_k).max(FEWEST))
 }
