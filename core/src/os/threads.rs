@@ -7,7 +7,7 @@ use std::sync::atomic::AtomicU32;
 use std::thread::JoinHandle;
 
 use super::process::{Library, loaded_library, mapped_files};
-use super::topology::mask_of;
+use super::topology::{affinity, mask_of};
 
 /// The logical CPU that this thread is on.
 pub fn current_cpu() -> usize {
@@ -48,6 +48,19 @@ pub fn bind_thread(cpus: &[usize]) {
     unsafe { set_affinity(libc::pthread_self(), cpus) }
 }
 
+/// Moves the calling thread off these CPUs, if it is on one and may run elsewhere. Its affinity stays as it was.
+pub fn step_off(cpus: &[usize]) {
+    if !cpus.contains(&current_cpu()) {
+        return;
+    }
+    let allowed = affinity();
+    let others: Vec<_> = allowed.iter().copied().filter(|cpu| !cpus.contains(cpu)).collect();
+    if !others.is_empty() {
+        bind_thread(&others);
+        bind_thread(&allowed);
+    }
+}
+
 pub fn bind(thread: &JoinHandle<()>, cpus: &[usize]) {
     // SAFETY: joining or detaching it would have consumed the handle.
     unsafe { set_affinity(thread.as_pthread_t(), cpus) }
@@ -78,4 +91,23 @@ fn futex(word: &AtomicU32, operation: i32, value: u32) {
     let no_timeout = std::ptr::null::<libc::timespec>();
     // SAFETY: the word outlives the call.
     unsafe { libc::syscall(libc::SYS_futex, word.as_ptr(), operation | libc::FUTEX_PRIVATE_FLAG, value, no_timeout) };
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_thread_steps_off_a_cpu_and_keeps_its_affinity() {
+        let allowed = affinity();
+        // The scheduler may bring it back at any time, but hardly every time.
+        let moved = (0..20).filter(|_| {
+            let here = current_cpu();
+            step_off(&[here]);
+            current_cpu() != here
+        });
+        assert_eq!(moved.count() > 10, allowed.len() > 1);
+        step_off(&allowed);
+        assert_eq!(affinity(), allowed);
+    }
 }

@@ -19,6 +19,14 @@ pub struct Core {
 /// Linux's own limit on logical CPUs.
 const MOST_CPUS: usize = 8192;
 
+/// The CPUs on which this thread may run.
+pub fn affinity() -> Vec<usize> {
+    let mut mask = mask_of(&[]);
+    // SAFETY: the size is the mask's. On failure it stays empty.
+    unsafe { libc::sched_getaffinity(0, size_of_val(&mask), mask.as_mut_ptr().cast()) };
+    (0..MOST_CPUS).filter(|cpu| mask[cpu / 64] >> (cpu % 64) & 1 == 1).collect()
+}
+
 /// A set of CPUs or nodes, as system calls take it.
 pub fn mask_of(members: &[usize]) -> [u64; MOST_CPUS / 64] {
     let mut mask = [0; _];
@@ -28,10 +36,7 @@ pub fn mask_of(members: &[usize]) -> [u64; MOST_CPUS / 64] {
 
 impl System {
     pub fn this() -> Self {
-        let mut mask = mask_of(&[]);
-        // SAFETY: the size is the mask's. On failure it stays empty.
-        unsafe { libc::sched_getaffinity(0, size_of_val(&mask), mask.as_mut_ptr().cast()) };
-        let mut allowed: Vec<_> = (0..MOST_CPUS).filter(|cpu| mask[cpu / 64] >> (cpu % 64) & 1 == 1).collect();
+        let mut allowed = affinity();
         allowed.extend(super::threads::openmp_places());
         allowed.sort_unstable();
         allowed.dedup();

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use ftgen_core::os::threads::bind_thread;
+use ftgen_core::os::threads::{bind_thread, step_off};
 
 use crate::cpu::Output;
 use crate::gpu::cache::Fetch;
@@ -24,6 +24,8 @@ const DISK_FRACTION: f32 = 0.2;
 pub struct Sharing {
     pub handshake: Handshake,
     host: Arc<Host>,
+    /// The CPUs to which the computing threads are pinned.
+    seats: Vec<usize>,
     /// The user's share of the misses for the link.
     fraction: Option<f32>,
     /// A [`Balance`] for each kind of layer and class of batch, and each layer's kind.
@@ -41,8 +43,8 @@ impl Sharing {
     ) -> Result<Self> {
         let specs = || host.layers.iter().map(|layer| &layer.spec);
         let (capacity, hidden) = (Capacity::of(specs(), options.max_decode_tokens), specs().map(|spec| spec.hidden));
-        let (served, mut seat) =
-            (host.clone(), host.cpu().as_mut().map(|cpu| cpu.executor().seating().cpus[0].clone()));
+        let seating = host.cpu().as_mut().map(|cpu| cpu.executor().seating().cpus.clone()).unwrap_or_default();
+        let (served, mut seat) = (host.clone(), seating.first().cloned());
         let compute = move |Request { layer, step, rows }: Request| {
             if let Some(cpus) = seat.take() {
                 bind_thread(&cpus);
@@ -52,12 +54,19 @@ impl Sharing {
         let sharing = Self {
             handshake: Handshake::for_rows(kernels, capacity, hidden.collect(), wait, options.deadline(), compute)?,
             host: host.clone(),
+            seats: seating.into_iter().filter(|cpus| cpus.len() == 1).flatten().collect(),
             fraction: options.fetch_fraction.or(host.is_on_disk().then_some(DISK_FRACTION)),
             balances: kernels.device.zeroed(kinds.len() * size_of::<[Balance; BATCH_CLASSES]>())?,
             kinds: kinds.to_vec(),
         };
         sharing.start_from(LINK_SHARE)?;
         Ok(sharing)
+    }
+
+    /// For the engine's thread, which will spin while it waits for the GPU. If it has woken on a computing thread's
+    /// CPU, Linux takes up to 50 ms to move it to a free one, and each step waits for that thread meanwhile.
+    pub fn make_way(&self) {
+        step_off(&self.seats);
     }
 
     /// Starts the self-tuning split anew, from a share of the misses for the link.
