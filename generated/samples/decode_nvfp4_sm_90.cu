@@ -32,7 +32,7 @@ typedef long long i64;
 template <class T> DEVICE T shuffle(T x, u32 lane) { return __shfl_sync(~0u, x, lane); }
 template <class T> DEVICE T shuffle_xor(T x, u32 mask) { return __shfl_xor_sync(~0u, x, mask); }
 template <class T> DEVICE T shuffle_up(T x, u32 distance) { return __shfl_up_sync(~0u, x, distance); }
-DEVICE u32 ballot(bool vote) { return __ballot_sync(~0u, vote); }
+DEVICE u32 lanes_where(bool vote) { return __ballot_sync(~0u, vote); }
 DEVICE void sync_warp() { __syncwarp(); }
 DEVICE void sync_block() { __syncthreads(); }
 #if HAS_WARP_REDUCTION
@@ -1476,7 +1476,7 @@ KERNEL(SingleDownTeam::THREADS, SingleDownTeam::RESIDENT) void down_single(const
         if (threadIdx.x < TILE_ROWS)
             for (u32 i = 0; i < ROUTES; ++i) y += ((const float*)weighted[i])[threadIdx.x];
     }
-    if (!a.rows && threadIdx.x < TILE_ROWS) store_float(a.y, a.y_type, tile * TILE_ROWS + threadIdx.x, y);
+    if ((const void*)a.y != a.rows && threadIdx.x < TILE_ROWS) store_float(a.y, a.y_type, tile * TILE_ROWS + threadIdx.x, y);
 }
 
 // ---- A batch: an expert's weights are read and decoded once for a group of routes ----
@@ -1568,7 +1568,7 @@ struct GroupInputs {
     __device__ GroupInputs(const DecodeArguments& a, Group group, u32 marks) : routes(group.count()), count(routes) {
         if (!HAS_REST) return;
         const u32 input = input_number(a, group.route(lane_id() % routes)), word = shuffle(marks, input / 32);
-        rests = ballot(lane_id() < routes && word >> input % 32 & 1);
+        rests = lanes_where(lane_id() < routes && word >> input % 32 & 1);
 #pragma unroll 1
         for (u32 place = 0; rests >> place != 0; ++place)
             if (rests >> place & 1) owners |= place << 4 * (count++ - routes);

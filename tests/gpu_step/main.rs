@@ -9,4 +9,5 @@ mod faults;
 mod one_by_one;
 mod rig;
 mod serving;
+mod split;
 mod trace;

@@ -3,6 +3,7 @@
 use std::sync::{Arc, OnceLock};
 
 use super::misses::{MissPolicy, Misses};
+use super::sharing::Sharing;
 use super::slots::Slots;
 use crate::gpu::ahead::{Ahead, LookAhead};
 use crate::gpu::cache::sizing::CacheSize;
@@ -75,6 +76,7 @@ impl Cached {
         if cache.pool_of(layer).slots == 0 && self.policy.needs_slots() {
             return Err(Error::Memory("the GPU cache has no slots since a resize failed; resize it again".into()));
         }
+        self.policy.sharing.iter().for_each(Sharing::make_way);
         let size = self.most_tokens.min(cache.most_routes / step.top_k);
         let mut unfinished = None;
         for first in (0..step.tokens).step_by(size) {
@@ -105,6 +107,12 @@ impl Cached {
     fn ahead(&self, layer: usize, waves: usize) -> Option<Ahead<'_>> {
         let suits = waves == 1 && !matches!(self.misses(layer), Misses::Impossible);
         self.look_ahead.as_ref().filter(|_| suits)?.at(&self.slots.cache, layer)
+    }
+
+    /// Whether the expert kernels write `y` beside their rows, which spares combine its work if nothing has missed.
+    fn sums_early(&self, layer: usize, step: &DeviceStep) -> bool {
+        let is_shared = matches!(self.misses(layer), Misses::Shared { staging: None, .. });
+        is_shared && step.tokens == 1 && self.slots.cache.pool_of(layer).slots > 0 && self.kernels.takes_sums()
     }
 
     /// Everything but combine. Returns whether that is needed.
@@ -161,7 +169,9 @@ impl Cached {
                     cache.ensure(stream, layer, step, &Ensure { later_wave: wave > 0, ..how })?;
                     source()?.map_or(Ok(()), |source| cache.fetch(stream, layer, source, how.balance))?;
                 }
-                if pool.slots > 0 {
+                if self.sums_early(layer, step) {
+                    experts.enqueue_with_sum(stream, &work, step.y)?;
+                } else if pool.slots > 0 {
                     experts.enqueue(stream, &work)?;
                 }
             }
@@ -182,7 +192,8 @@ impl Cached {
                 Misses::Shared { handshake, balance, .. } => {
                     let outlook = self.ahead(layer, 1).map_or(0, |ahead| ahead.outlook());
                     let balance = balance_for(balance, step.tokens);
-                    handshake.combine(stream, step, &Parts { balance, outlook, ..parts })
+                    let is_summed = self.sums_early(layer, step);
+                    handshake.combine(stream, step, &Parts { balance, outlook, is_summed, ..parts })
                 }
                 _ => self.kernels.combine(stream, step, &parts, CombineArguments::default()),
             }

@@ -36,7 +36,7 @@ use crate::cpu::CpuExecutor;
 use crate::cpu::placement::Placement;
 use crate::step::ExpertWork;
 use crate::store::Records;
-use crate::{Backend, Bundle, DeviceStep, Error, HostStep, Options, Precision, Result, Step};
+use crate::{Backend, Bundle, DeviceStep, Error, HostStep, Options, Result, Step};
 
 /// Keeps a chunk's counts within 32 bits.
 const MOST_DECODE_TOKENS: usize = 4096;
@@ -102,7 +102,7 @@ impl GpuExecutor {
             Backend::Hybrid if host.cpu().is_none() => Err(no_cpu()),
             _ => check_options(options),
         }?;
-        if device.info().unproven || options.precision == Precision::Fp8 {
+        if device.info().unproven {
             self_check::run(device, bundle, &host.layers, options)?;
         }
         Self::unchecked(host, device, bundle, options)

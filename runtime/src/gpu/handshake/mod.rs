@@ -131,7 +131,7 @@ impl Handshake {
         unsafe {
             self.kernels.publish(stream, &request)?;
             let answer = CombineArguments { top_k: 1, ..self.await_answer(stream)? };
-            self.kernels.launch_combine(stream, answer, 0)
+            self.kernels.launch_combine(stream, answer, &Parts::default())
         }
     }
 

@@ -25,7 +25,8 @@ pub struct StepKernels {
     fetch: Function,
     publish: Function,
     combine: Function,
-    /// The first bundles lack it.
+    /// The first bundles lack these.
+    combine_single: Option<Function>,
     pack_routes: Option<Function>,
     pub ahead: Option<AheadKernels>,
     fault: Arc<Buffer>,
@@ -59,6 +60,8 @@ pub struct Parts {
     pub outlook: DevicePtr,
     /// A word that makes the whole output NaN if it is set, or 0.
     pub spoiled: DevicePtr,
+    /// The step is one token with a handshake, and `y` has the sum of `gpu_rows` too.
+    pub is_summed: bool,
 }
 
 #[allow(clippy::missing_safety_doc)]
@@ -74,6 +77,7 @@ impl StepKernels {
             fetch: module.function("fetch")?,
             publish: module.function("publish")?,
             combine: module.function("combine")?,
+            combine_single: module.function("combine_single").ok(),
             pack_routes: module.function("pack_routes").ok(),
             fault: Arc::new(device.pinned(4)?),
         })
@@ -82,6 +86,11 @@ impl StepKernels {
     /// The same kernels with a fault word of their own, for trials that may fail.
     pub fn apart(&self) -> Result<Self> {
         Ok(Self { fault: Arc::new(self.device.pinned(4)?), ..self.clone() })
+    }
+
+    /// Whether this bundle's kernels know [`Parts::is_summed`].
+    pub fn takes_sums(&self) -> bool {
+        self.combine_single.is_some()
     }
 
     pub fn fault_word(&self) -> DevicePtr {
@@ -147,25 +156,27 @@ impl StepKernels {
             ..cpu
         };
         // SAFETY: the caller vouches for the addresses.
-        unsafe { self.launch_combine(stream, arguments, parts.outlook) }
+        unsafe { self.launch_combine(stream, arguments, parts) }
     }
 
     pub(super) unsafe fn launch_combine(
         &self,
         stream: &Stream,
         arguments: CombineArguments,
-        outlook: DevicePtr,
+        parts: &Parts,
     ) -> Result<()> {
         let arguments = CombineArguments { fault: self.fault_word(), ..arguments };
         let blocks = abi::combine_blocks(arguments.tokens as usize * arguments.hidden as usize) as u32;
         // An early start is only possible right behind another kernel.
         let follows_kernel = arguments.channel == 0 || arguments.spin_ns != 0;
         let shape = Launch::new(blocks, abi::COMBINE_THREADS + 32).dependent(follows_kernel);
+        let with_outlook = CombineAheadArguments { combine: arguments, outlook: parts.outlook };
         // SAFETY: the caller's promise.
         unsafe {
-            match self.ahead.as_ref().filter(|_| outlook != 0) {
-                Some(ahead) => ahead.combine(stream, shape, &CombineAheadArguments { combine: arguments, outlook }),
-                None => Ok(stream.launch(&self.combine, shape, &arguments)?),
+            match (&self.combine_single, &self.ahead) {
+                (Some(single), _) if parts.is_summed => Ok(stream.launch(single, shape, &with_outlook)?),
+                (_, Some(ahead)) if parts.outlook != 0 => ahead.combine(stream, shape, &with_outlook),
+                _ => Ok(stream.launch(&self.combine, shape, &arguments)?),
             }
         }
     }
