@@ -120,6 +120,8 @@ def main() -> None:
             model = (arguments.folder or Path(scratch)) / f"{name}.gguf"
             if not model.exists():
                 models.write(model, MODELS[name])
+                # Or the system writes it back in the middle of a round.
+                os.sync()
             if not arguments.no_cpu:
                 arms = cpu_arms(arguments.threads)
                 measure(arms, model, {**os.environ, "CUDA_VISIBLE_DEVICES": ""}, arguments)
