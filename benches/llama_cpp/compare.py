@@ -35,14 +35,19 @@ class Arm:
     label: str
     settings: dict[str, float]
     ftgen: list[str] | None = None
+    # An installation of ik_llama.cpp, to run in the place of llama.cpp.
+    fork: Path | None = None
     rates: dict[str, list[float]] = field(default_factory=dict)
     # The share of the routes that looking ahead had guessed.
     recall: float | None = None
 
 
-def cpu_arms(threads: int) -> list[Arm]:
+def cpu_arms(threads: int, fork: Path | None) -> list[Arm]:
     settings: dict[str, float] = {"threads": threads, "gpu_layers": 0}
-    return [Arm("mapped", settings), Arm("not mapped", settings | {"mmap": 0}), Arm("ftgen", settings, [])]
+    arms = [Arm("mapped", settings), Arm("not mapped", settings | {"mmap": 0})]
+    if fork:
+        arms += [Arm(f"ik, {way}", settings | {way: 1}, fork=fork) for way in ("repack", "merge")]
+    return [*arms, Arm("ftgen", settings, [])]
 
 
 def gpu_arms(model: Path, geometry: models.Geometry, threads: int, cached: float, shares: list[float]) -> list[Arm]:
@@ -55,9 +60,15 @@ def gpu_arms(model: Path, geometry: models.Geometry, threads: int, cached: float
     return [*arms, Arm("--cpu-moe", pinned), Arm("ftgen", settings, ["--slots", str(slots)])]
 
 
+def has_hope(arm: Arm, arms: list[Arm], workload: str) -> bool:
+    alike = [other for other in arms if (other.ftgen, other.fork) == (arm.ftgen, arm.fork)]
+    return arm.rates[workload][0] >= HOPELESS * max(other.rates[workload][0] for other in alike)
+
+
 def measure(arms: list[Arm], model: Path, environment: dict[str, str], arguments: argparse.Namespace) -> None:
-    program, running, report = driver.build(arguments.llama), [], model.with_suffix(".report")
+    running, report = [], model.with_suffix(".report")
     for arm in arms:
+        program = driver.build(arm.fork or arguments.llama)
         start = [arguments.ftgen, "exec", "--ignore-profile", "--report", report]
         wrapper = [] if arm.ftgen is None else [*start, *arm.ftgen, "--"]
         running.append(driver.Driver(program, model, arm.settings, wrapper, environment))
@@ -73,10 +84,7 @@ def measure(arms: list[Arm], model: Path, environment: dict[str, str], arguments
                 if seed:
                     arm.rates.setdefault(name, []).append(batch * steps / seconds)
             if seed == 1:
-                least = HOPELESS * max(arm.rates[name][0] for arm in arms if arm.ftgen is None)
-                timed = [
-                    (arm, process) for arm, process in timed if arm.ftgen is not None or arm.rates[name][0] >= least
-                ]
+                timed = [(arm, process) for arm, process in timed if has_hope(arm, arms, name)]
     for process in running:
         process.close()
     ahead = (json.loads(report.read_text())["instances"][0]["gpu"] or {}).get("look_ahead")
@@ -88,9 +96,10 @@ def summarize(case: str, arms: list[Arm]) -> list[dict[str, object]]:
     rows: list[dict[str, object]] = []
     for name in WORKLOADS:
         rates = {arm.label: statistics.median(arm.rates[name]) for arm in arms}
-        own = rates.pop("ftgen")
-        best = max(rates, key=lambda label: rates[label])
-        print(f"| {case} | {name} | {rates[best]:,.0f} ({best}) | {own:,.0f} | {own / rates[best]:.2f}x |", flush=True)
+        own = rates["ftgen"]
+        for fork in dict.fromkeys(arm.fork for arm in arms):
+            rate, label = max((rates[arm.label], arm.label) for arm in arms if (arm.ftgen, arm.fork) == (None, fork))
+            print(f"| {case} | {name} | {rate:,.0f} ({label}) | {own:,.0f} | {own / rate:.2f}x |", flush=True)
         rows.append({"case": case, "workload": name, "rates": {arm.label: arm.rates[name] for arm in arms}})
     if arms[-1].recall is not None:
         print(f"| {case} | recall of the guesses | | {arms[-1].recall:.0%} | |", flush=True)
@@ -100,6 +109,7 @@ def summarize(case: str, arms: list[Arm]) -> list[dict[str, object]]:
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("llama", type=Path, help="an installation of llama.cpp, built natively with shared libraries")
+    parser.add_argument("--ik", type=Path, help="one of ik_llama.cpp, built likewise, as a second peer on the CPU")
     parser.add_argument("--ftgen", default="target/release/ftgen")
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--threads", type=int, default=max(1, len(os.sched_getaffinity(0)) - 1))
@@ -114,7 +124,7 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     arguments, rows = parse_arguments(), []
-    print("| Case | Workload | Stock at its best | ftgen | Ratio |\n|---|---|--:|--:|--:|")
+    print("| Case | Workload | The peer at its best | ftgen | Ratio |\n|---|---|--:|--:|--:|")
     with tempfile.TemporaryDirectory() as scratch:
         for name in arguments.models:
             model = (arguments.folder or Path(scratch)) / f"{name}.gguf"
@@ -123,7 +133,7 @@ def main() -> None:
                 # Or the system writes it back in the middle of a round.
                 os.sync()
             if not arguments.no_cpu:
-                arms = cpu_arms(arguments.threads)
+                arms = cpu_arms(arguments.threads, arguments.ik)
                 measure(arms, model, {**os.environ, "CUDA_VISIBLE_DEVICES": ""}, arguments)
                 rows += summarize(f"{name}, CPU", arms)
             for cached in arguments.cached:

@@ -1,4 +1,4 @@
-"""Builds driver.cpp for an installation of llama.cpp, and talks to it."""
+"""Builds driver.cpp for an installation of llama.cpp, or ik_driver.cpp for one of that fork, and talks to it."""
 
 from __future__ import annotations
 
@@ -10,7 +10,9 @@ from typing import IO
 
 def build(prefix: Path) -> Path:
     """`prefix` has llama.cpp's `include` and `lib`. The program goes into `lib`, where ggml then seeks backends."""
-    source, program = Path(__file__).with_suffix(".cpp"), prefix / "lib/ftgen-driver"
+    is_fork = not (prefix / "lib/libggml-base.so").exists()
+    source = Path(__file__).with_name("ik_driver.cpp" if is_fork else "driver.cpp")
+    program = prefix / "lib/ftgen-driver"
     if program.exists() and program.stat().st_mtime > source.stat().st_mtime:
         return program
     header = (prefix / "include/llama.h").read_text()
@@ -22,7 +24,7 @@ def build(prefix: Path) -> Path:
         f"-L{prefix}/lib",
         "-Wl,-rpath,$ORIGIN,--disable-new-dtags,--allow-shlib-undefined",
     ]
-    libraries = ["-lllama", "-lggml", "-lggml-base", "-pthread", "-ldl", "-rdynamic"]
+    libraries = ["-lllama", "-lggml", *([] if is_fork else ["-lggml-base"]), "-pthread", "-ldl", "-rdynamic"]
     subprocess.run(["g++", "-std=c++17", "-O1", "-w", source, *flags, *libraries, "-o", program], check=True)
     return program
 

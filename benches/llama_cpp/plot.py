@@ -13,7 +13,7 @@ ARMS = (("llama.cpp at its best settings", "#999999"), ("with ftgen exec", "#007
 
 
 def stock_and_ours(rates: dict[str, list[float]]) -> tuple[float, float]:
-    medians = {label: statistics.median(values) for label, values in rates.items()}
+    medians = {label: statistics.median(values) for label, values in rates.items() if not label.startswith("ik, ")}
     ours = medians.pop("ftgen")
     return max(medians.values()), ours
 
