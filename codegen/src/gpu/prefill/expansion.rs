@@ -12,8 +12,8 @@ use crate::graph::{Decoder, Graph, Op, Operand, Reader, Value};
 
 /// E2M1 in halves.
 const E2M1: [i8; 16] = [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12];
-/// The paired float recipes need a gain of 2^120 or more, which would overflow a scale. This much of it is left to the
-/// epilogue, so that scales up to 2^48 fit and weights down to 2^-78 stay normal.
+/// Some paired recipes need a gain of 2^120 or more, which would overflow a scale. This much of it is left to the
+/// epilogue, so that scales up to 2^48 fit, or 2^42 for integers, and weights down to 2^-78 stay normal.
 const DEFERRED_LOG2: i32 = 48;
 
 /// The template's `Expansion`.
