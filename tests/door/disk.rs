@@ -24,6 +24,7 @@ struct Packed {
 impl Packed {
     fn new(layers: &[LayerSpec]) -> Self {
         // The system's own temporary folder may be in RAM, and have no direct reads.
+        std::fs::create_dir_all(env!("CARGO_TARGET_TMPDIR")).unwrap();
         let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
         let path = folder.path().join("experts é.ftgen");
         model(layers).checkpoint.write_packed(&path, &|_| {}).unwrap();

@@ -26,8 +26,20 @@ fn the_profile_decides_only_what_was_not_asked() {
     let from_text = |text| switch(&Settings::parse(text).unwrap().run);
     assert_eq!(from_text("{}"), 96);
     assert_eq!(from_text(r#"{"max_decode_tokens": 64}"#), 64);
-    assert_eq!(from_text(r#"{"ignore_profile": true}"#), 4 * layer().experts / layer().top_k);
-    assert_eq!(from_text(r#"{"ignore_profile": true, "reproducible": true}"#), 64);
+    assert_eq!(from_text(r#"{"ignore_profile": true}"#), 64);
     assert_eq!(from_text(r#"{"backend": "hybrid"}"#), 64);
     assert_eq!(switch(&Options::default()), 64);
+}
+
+#[test]
+fn float_weights_take_the_grouped_products_sooner_where_experts_are_few() {
+    let card = Card::emulated("sm_90");
+    let switch = |format, text| {
+        let options = Settings::parse(text).unwrap().run;
+        card.setup(&model(&[uniform(format)]), &options).options().max_decode_tokens
+    };
+    let untuned = r#"{"ignore_profile": true}"#;
+    assert_eq!(["bf16", "fp8_e4m3", "q4_k"].map(|format| switch(format, untuned)), [12, 8, 64]);
+    assert_eq!(switch("bf16", r#"{"ignore_profile": true, "reproducible": true}"#), 64);
+    assert_eq!(switch("bf16", r#"{"max_decode_tokens": 64}"#), 64);
 }

@@ -176,12 +176,15 @@ impl DecodeKernels {
     }
 }
 
-/// The largest batch on which these kernels usually beat the grouped products. `None` for a card on which that is not known.
+/// The largest batch on which these kernels usually beat the grouped products. `None` on a card for which that is not
+/// known, and for formats in which these kernels are promised to give the CPU's bits.
 pub fn usual_decode_tokens(layer: &LayerSpec, device: &Device) -> Option<usize> {
     /// A draft, which is too short to pay for sorting.
     const FEWEST: usize = 8;
-    // These kernels multiply FP8 weights for each few routes, where the grouped products expand them once for all.
+    let has_products = device.info().target.row().matrix_unit >= MatrixUnit::Warp;
+    let is_float = layer.matrices().all(|(_, matrix)| matrix.format.is_float());
+    // These kernels widen FP8 weights anew for every few routes.
     let is_fp8 = matches!(layer.up.format.codes, Codes::Float(Float::E4m3 | Float::E5m2));
     let routes = if is_fp8 { 3 * layer.experts / 2 } else { 4 * layer.experts };
-    (device.info().target.row().matrix_unit >= MatrixUnit::Warp).then_some((routes / layer.top_k).max(FEWEST))
+    (has_products && is_float).then_some((routes / layer.top_k).max(FEWEST))
 }
