@@ -27,7 +27,8 @@ WORKLOADS = {
     "decode, batch 8": ("decode", 8, 32),
     "prompt of 4,096": ("prompt", 1, 4096),
 }
-# A setting that warms up at less than this share of the best one's rate is not timed further.
+# A setting that warms up at less than this share of the second best one's rate is not timed further. The best is no
+# yardstick, since one stall in the shorter of a turn's two runs inflates its rate.
 HOPELESS = 0.6
 
 
@@ -111,7 +112,7 @@ def compare_speed(kind: str, arms: dict[str, Arm], rounds: int) -> None:
         for arm in arms.values():
             arm.receive()
         warm = {label: arm.ask(*workload, 2)["rate"] for label, arm in arms.items()}
-        least = HOPELESS * max(rate for label, rate in warm.items() if label != "ftgen")
+        least = HOPELESS * sorted(rate for label, rate in warm.items() if label != "ftgen")[-2:][0]
         turns: dict[str, list[Any]] = {label: [] for label in arms if label == "ftgen" or warm[label] >= least}
         for seed in range(3, 3 + rounds):
             for label, own in turns.items():
