@@ -54,6 +54,7 @@ def plot(rows: list[Row], picture: Path) -> None:
     """ftgen's time against the batch, in which a bad switch from the decode kernels to the GEMM shows as a step."""
     import matplotlib.pyplot as plt
 
+    plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "", "font.size": 9})
     ours = [row for row in rows if "us" in row and (row["engine"], row["routes"]) == ("ftgen", "uniform")]
     shapes = sorted({tuple(row["shape"]) for row in ours})
     figure, panels = plt.subplots(1, len(shapes), figsize=(5 * len(shapes), 4), squeeze=False, layout="constrained")
@@ -63,7 +64,7 @@ def plot(rows: list[Row], picture: Path) -> None:
             panel.loglog(tokens, us, marker=".", label=f"{fmt}, {inputs} inputs")
         panel.set(title=f"{shape[0]} x {shape[1]}", xlabel="tokens", ylabel="µs")
     panels[0][0].legend()
-    figure.savefig(picture)
+    figure.savefig(picture, metadata={"Date": None, "Creator": None})
 
 
 def main() -> None:
