@@ -23,7 +23,7 @@ struct Packed {
 
 impl Packed {
     fn new(layers: &[LayerSpec]) -> Self {
-        // The system's own temporary folder may be in RAM, and have no direct reads.
+        // The system's own temporary folder may be in RAM, and have no direct reads. A GPU host lacks this one.
         std::fs::create_dir_all(env!("CARGO_TARGET_TMPDIR")).unwrap();
         let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
         let path = folder.path().join("experts é.ftgen");
