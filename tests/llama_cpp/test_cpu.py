@@ -46,6 +46,23 @@ def test_a_recorded_trace_is_replayed(llama, tiny, tmp_path):
     assert (report["tokens"], report["layers"], report["experts"]) == (25, TINY.layers, TINY.experts)
 
 
+def test_experts_that_do_not_fit_stay_on_disk_with_no_budget_given(llama, tiny, tmp_path):
+    meminfo, folder = tmp_path / "meminfo", tmp_path / "copies"
+    meminfo.write_text("MemAvailable: 4000 kB\n")
+    # Only the command sees this machine as so small.
+    small_machine = ["unshare", "-rm", "sh", "-c", 'mount --bind "$0" /proc/meminfo && exec "$@"', meminfo]
+    if subprocess.run([*small_machine, "true"]).returncode:
+        pytest.skip("this machine allows no private mounts")
+    unasked = llama("9222", tiny["plain"], wrapper=small_machine)
+    assert "--packed-copy" in unasked.errors and unasked.report["steps"] == 0
+    ours = llama("9222", tiny["plain"], ftgen=["--packed-copy", folder], wrapper=small_machine)
+    assert_served(ours, STEPS)
+    assert_like_stock(ours, llama("9222", tiny["plain"]), 0)
+    (instance,) = ours.report["instances"]
+    assert "the others on disk" in ours.errors and instance["disk"]["reads"] > 0
+    assert instance["host_bytes"] <= 3000 << 10
+
+
 @pytest.mark.parametrize("shape", ["plain", "biased"])
 def test_experts_stay_on_disk_once_the_user_names_a_folder(llama, tiny, tmp_path, shape):
     model, folder = shutil.copy(tiny[shape], tmp_path / "model é.gguf"), tmp_path / "copies"
