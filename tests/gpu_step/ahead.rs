@@ -153,6 +153,29 @@ on_cards! {
     }
 }
 
+on_cards! {
+    [cuda_emulated = "sm_90"]
+    /// The two sides round a float format differently, so this needs the same side for every expert.
+    fn guesses_do_not_move_a_fixed_split(card: &Card) {
+        let spec = LayerSpec::uniform("fp8_e4m3", [64, 32, 12, 4]).unwrap();
+        let rig = Rig::new(card, &vec![spec; LAYERS]);
+        let [ahead, plain] = [true, false].map(|look_ahead| {
+            let mut options = options(Backend::Hybrid, 9);
+            options.look_ahead = look_ahead;
+            let (mut executor, mut all) = (rig.executor(&options).unwrap(), vec![f32::NAN; 24 * 64]);
+            for (seed, y) in all.chunks_mut(64).enumerate() {
+                let (layer, sample) = (seed % LAYERS, rig.sample(0, 1, seed as u64));
+                executor.prefetch_host(layer, &sample.ids[2..]).unwrap();
+                attend();
+                executor.run_host(layer, &sample.step(), y).unwrap();
+            }
+            assert!(!look_ahead || report(&executor).fetched_early > 0.0);
+            all
+        });
+        assert_same_bits(&ahead, &plain, "with and without guesses");
+    }
+}
+
 #[test]
 fn the_option_turns_it_off() {
     let (card, mut options) = (Card::emulated("sm_90"), options(Backend::Hybrid, 9));
