@@ -31,7 +31,7 @@ pub struct Step<'a> {
     pub ids_stride: usize,
     /// The same for the weights.
     pub weights_stride: usize,
-    /// Who computes it, on the `cpu` backend.
+    /// Who computes it on the `cpu` backend, or the CPU's share of it if it is a prompt on `hybrid`.
     pub threads: Threads<'a>,
 }
 

@@ -15,7 +15,8 @@ impl<F: Fn(usize, &(dyn Fn() + Sync)) + Sync> Team for F {
     }
 }
 
-/// Who computes one step of the `cpu` backend. The default is all the threads that the options gave the instance.
+/// Who computes one step of the `cpu` backend, or the CPU's share of a prompt on `hybrid`. The default is all the threads
+/// that the options gave the instance.
 #[derive(Clone, Copy, Default)]
 #[non_exhaustive]
 pub struct Threads<'a> {

@@ -1,9 +1,10 @@
 //! The GPU backends as an engine uses them: through the public interface, with default options.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use ftgen::measure::CpuHook;
-use ftgen::{Backend, DeviceArray, Dtype, Experts, Options, Step};
+use ftgen::{Backend, DeviceArray, Dtype, Experts, Options, Step, Threads};
 use ftgen_formats::LayerSpec;
 use ftgen_runtime::cpu::CpuExecutor;
 use ftgen_runtime::gpu::GpuExecutor;
@@ -44,6 +45,25 @@ fn hybrid_has_the_bits_of_gpu_at_64_tokens() {
     }
     let statistics = hybrid.statistics().unwrap();
     assert!(statistics.misses > statistics.fetched, "the CPU took no part: {statistics:?}");
+}
+
+#[test]
+fn the_cpus_share_of_a_prompt_runs_on_the_engines_threads() {
+    let (card, layer, calls) = (Card::emulated("sm_90"), small_layer(), AtomicUsize::new(0));
+    let (mut experts, engine) = (load(&card, &layer, Backend::Hybrid, 0), Engine::new(&card, &layer, 70));
+    // Expert 11 has one row, and the others many.
+    let ids = (0..70 * layer.top_k as i32).map(|route| if route == 0 { 11 } else { route % 8 }).collect();
+    let sample = Sample { ids, ..Sample::new(&layer, 70, 1) };
+    let team = |_: usize, job: &(dyn Fn() + Sync)| {
+        calls.fetch_add(1, Ordering::Relaxed);
+        job();
+    };
+    let mut step = Step::from(engine.step);
+    step.threads = Threads::of(&team, 2);
+    engine.load(&sample);
+    enqueue(&mut experts, &step, &engine.stream).unwrap();
+    assert_eq!(calls.load(Ordering::Relaxed), 1);
+    assert_same_bits(&engine.output(), &forward(&mut load(&card, &layer, Backend::Hybrid, 0), &sample), "a team");
 }
 
 #[test]

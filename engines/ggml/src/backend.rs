@@ -155,7 +155,7 @@ impl State {
     fn step_on_card(&self, card: &Card, instance: &Instance, layer: usize, block: &Block) -> Result<()> {
         let lane = card.lane()?;
         let address = |node: Node| self.originals.get(&node.id()).unwrap_or(&node).data.get();
-        lane.between(self.peer, || instance.enqueue(layer, block, &address, &lane.stream))
+        lane.between(self.peer, || instance.enqueue(layer, block, &address, self.team(), &lane.stream))
     }
 
     fn on_host(&mut self, split: Graph, compute: impl FnOnce(&mut Self) -> Status) -> Status {

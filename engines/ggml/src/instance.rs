@@ -221,18 +221,21 @@ impl Instance {
         Ok(())
     }
 
-    /// Enqueues a block whose arrays are on the card, where `address` finds them.
+    /// Enqueues a block whose arrays are on the card, where `address` finds them. A prompt's share for the CPU runs on
+    /// ggml's `threads`, which have just looked its embeddings up, and would spin on our own threads' cores.
     pub fn enqueue(
         &self,
         layer: usize,
         block: &Block,
         address: &dyn Fn(Node) -> *mut u8,
+        threads: Threads,
         stream: &Stream,
     ) -> Result<()> {
         let mut state = lock(&self.state);
         state.grow_caches(block.tokens())?;
         let ones = state.ones_on_card(block, self.cards[layer].number, stream)?;
-        for step in steps(block, address, ones) {
+        for mut step in steps(block, address, ones) {
+            step.threads = threads;
             let stream = stream.raw() as *mut _;
             // SAFETY: the block's arrays have been checked, and ggml-cuda touches them again only after our event.
             unsafe { state.experts.start(layer, &step, stream).and_then(|()| state.experts.wait(stream)) }?;

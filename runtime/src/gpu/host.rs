@@ -102,6 +102,11 @@ impl Host {
         self.cpu().as_mut().ok_or_else(no_cpu)?.run(disk, &self.layers[layer], step, output)
     }
 
+    /// The CPU's share of a long batch, whose records are in memory.
+    pub fn compute_on(&self, threads: Threads, layer: usize, step: &HostStep, y: &mut [f32]) -> Result<()> {
+        self.cpu().as_mut().ok_or_else(no_cpu)?.executor().run_on(threads, &self.layers[layer], step, Output::Tokens(y))
+    }
+
     /// Runs work on the CPU side's threads, or on others if there is none.
     pub fn on_threads<T>(&self, others: Option<&mut Pool>, work: impl FnOnce(&mut Pool) -> Result<T>) -> Result<T> {
         match others {

@@ -36,7 +36,7 @@ use crate::cpu::CpuExecutor;
 use crate::cpu::placement::Placement;
 use crate::step::ExpertWork;
 use crate::store::Records;
-use crate::{Backend, Bundle, DeviceStep, Error, HostStep, Options, Result, Step};
+use crate::{Backend, Bundle, DeviceStep, Error, HostStep, Options, Result, Step, Threads};
 
 /// Keeps a chunk's counts within 32 bits.
 const MOST_DECODE_TOKENS: usize = 4096;
@@ -185,7 +185,7 @@ impl GpuExecutor {
         let started = unsafe {
             match step.tokens {
                 0 => Ok(None),
-                _ if step.is_contiguous() => self.start(layer, &step.arrays(), stream),
+                _ if step.is_contiguous() => self.start(layer, &step.arrays(), step.threads, stream),
                 _ => self.start_packed(layer, step, stream),
             }
         };
@@ -211,14 +211,20 @@ impl GpuExecutor {
             unsafe {
                 self.combine(layer, rest, stream)?;
                 let packed = self.packed.pack(&self.kernels, stream, &chunk)?;
-                rest = self.start(layer, &packed, stream)?;
+                rest = self.start(layer, &packed, step.threads, stream)?;
             }
         }
         Ok(rest)
     }
 
     /// Returns the chunk that is yet to be combined.
-    unsafe fn start(&mut self, layer: usize, step: &DeviceStep, stream: &Stream) -> Result<Option<DeviceStep>> {
+    unsafe fn start(
+        &mut self,
+        layer: usize,
+        step: &DeviceStep,
+        threads: Threads,
+        stream: &Stream,
+    ) -> Result<Option<DeviceStep>> {
         let (records, kind) = (&self.host.layers[layer], self.kinds[layer]);
         let prompts = self.prompts.as_mut().filter(|_| step.tokens > self.max_decode_tokens);
         // SAFETY: the caller vouches for the step; the weights are this executor's own.
@@ -246,7 +252,7 @@ impl GpuExecutor {
                     // slot, or a worker holding the CPU.
                     stream.synchronize()?;
                     cached.check()?;
-                    prompts.stream(stream, (kind, layer), &self.host, cached, step)?;
+                    prompts.stream(stream, (kind, layer), &self.host, cached, step, threads)?;
                 }
                 (Weights::Cached(cached), _) => return cached.submit(stream, layer, step, &self.decode[kind]),
             }

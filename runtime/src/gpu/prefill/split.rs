@@ -93,13 +93,17 @@ impl CpuShare {
         self.rows.iter().filter(|row| **row >= 0).count()
     }
 
-    /// These tokens' rows of the whole batch's `x`.
-    pub fn gather<'a>(&self, x: &'a [u8], dtype: Dtype) -> Cow<'a, [f32]> {
-        if self.tokens() == self.rows.len() {
-            return floats(x, dtype);
+    /// These tokens' rows of the whole batch's `x`. `room` is kept from layer to layer, since fresh pages would cost
+    /// more than the copy.
+    pub fn gather<'a>(&self, x: &'a [u8], dtype: Dtype, room: &'a mut Vec<f32>) -> &'a [f32] {
+        if let (true, Dtype::F32, Cow::Borrowed(all)) = (self.tokens() == self.rows.len(), dtype, floats(x, Dtype::F32))
+        {
+            return all;
         }
         let rows = x.chunks(x.len() / self.rows.len()).zip(&self.rows).filter(|(_, row)| **row >= 0);
-        rows.map(|(bytes, _)| floats(bytes, dtype)).collect::<Vec<_>>().concat().into()
+        room.clear();
+        rows.for_each(|(bytes, _)| room.extend_from_slice(&floats(bytes, dtype)));
+        room
     }
 
     pub fn step<'a>(&'a self, x: &'a [f32]) -> HostStep<'a> {

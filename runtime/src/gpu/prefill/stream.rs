@@ -69,6 +69,7 @@ pub struct Streamer {
     finished: Event,
     routes: Growing,
     x: Growing,
+    gathered_x: Vec<f32>,
     host_sums: Growing,
     tables: Growing,
     rates: Rates,
@@ -93,6 +94,7 @@ impl Streamer {
             finished: device.event()?,
             routes: Growing::default(),
             x: Growing::default(),
+            gathered_x: Vec::new(),
             host_sums: Growing::default(),
             tables: Growing::default(),
             rates: Rates::default(),
@@ -201,7 +203,7 @@ impl Streamer {
                 let (start, values) = (Instant::now(), share.tokens() * records.spec.hidden);
                 let sums = self.host_sums.reserve(&self.device, 4 * values)?;
                 self.finished.synchronize()?;
-                let x = share.gather(std::slice::from_raw_parts(x, x_bytes), step.x.dtype);
+                let x = share.gather(std::slice::from_raw_parts(x, x_bytes), step.x.dtype, &mut self.gathered_x);
                 cpu(&share.step(&x), std::slice::from_raw_parts_mut(sums.host().cast(), values))?;
                 self.rates.saw_cpu(records.layout.bytes, start.elapsed());
                 (last.host_sums, last.host_rows) = (sums.ptr(), span.host_rows);
