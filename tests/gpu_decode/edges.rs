@@ -19,9 +19,9 @@ fn rig(card: &Card) -> Rig {
     Rig::new(card, &layer(), Precision::Fast)
 }
 
-/// A batch, and its first token alone.
-fn batch_and_single() -> [Sample; 2] {
-    [every_width(&layer()), tokens(&every_width(&layer()), &layer(), 0..1)]
+/// A batch, and parts of it that run token by token.
+fn batch_and_single() -> [Sample; 3] {
+    [0..8, 0..1, 0..3].map(|part| tokens(&every_width(&layer()), &layer(), part))
 }
 
 fn with_routes(tokens: usize, top_k: usize, id: impl Fn(usize) -> i32) -> Sample {
@@ -77,7 +77,7 @@ on_cards! {
 
     fn routes_rows_add_up_to_the_tokens(card: &Card) {
         let (rig, hidden) = (rig(card), layer().hidden);
-        for tokens in [1, CHUNK + 2] {
+        for tokens in [1, 3, CHUNK + 2] {
             let sample = with_routes(tokens, 3, |route| route as i32 % 7 - 1);
             let (rows, _) = rig.call(&sample, &Call { per_route: true, ..Call::default() });
             let mut sums = vec![0.0; tokens * hidden];
@@ -135,8 +135,8 @@ on_cards! {
     fn ids_that_collide_in_dedup_stay_apart(card: &Card) {
         // 2047 and 4095 share the last entry of the table, so probing also wraps around, onto 0 and 2048.
         let layer = LayerSpec { hidden: 32, intermediate: 32, experts: 4096, ..layer() };
-        let ids = vec![2047, 4095, 0, 4095, 2047, 2048];
-        Rig::new(card, &layer, Precision::Precise).check_with_cpu(&Sample { ids, ..Sample::new(&layer, 3, 1) });
+        let ids = vec![2047, 4095, 0, 4095, 2047, 2048, 0, 2047];
+        Rig::new(card, &layer, Precision::Precise).check_with_cpu(&Sample { ids, ..Sample::new(&layer, 4, 1) });
     }
 }
 
@@ -146,7 +146,7 @@ on_cards! {
         let layer = |up| LayerSpec { hidden: 1120, intermediate: 544, ..layers::mixed([up, up, "fp8_e5m2"]) };
         let (codebook, integer) = (layer("iq2_xs"), layer("q5_k"));
         let schedules = [
-            "up_warps=2,down_warps=2,single_up_warps=3,single_down_warps=2,stages=3,piece_words=8",
+            "single_tokens=1,up_warps=2,down_warps=2,single_up_warps=3,single_down_warps=2,stages=3,piece_words=8",
             "up_warps=8,down_warps=1,wide_above=9,single_up_words=32,stages=1,piece_words=32",
         ];
         for (layer, sample) in [(&codebook, every_width(&codebook)), (&integer, Sample::new(&integer, 3, 1))] {

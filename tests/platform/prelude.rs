@@ -45,6 +45,7 @@ fn expected(inputs: &[[u32; 4]], thread: usize) -> Vec<(&'static str, u32)> {
         ("shuffle_up", lane.checked_sub(3).map_or(a, |lane| warp[lane])),
         ("lanes_where", (0..32).map(|lane| (warp[lane] % 2) << lane).sum()),
         ("warp_sum", warp.iter().fold(0, |sum, &x| x.wrapping_add(sum))),
+        ("warp_max", warp.iter().copied().fold(0, u32::max)),
         ("funnel_right", (joined >> (c % 32)) as u32),
         ("dot4_us", dot(unsigned(a), signed(b))),
         ("dot4_uu", dot(unsigned(a), unsigned(b))),

@@ -11,7 +11,7 @@ KERNEL(128) void primitives(const Probe probe) {
     shared[threadIdx.x] = a;
     sync_block();
     const u32 results[] = {
-        shuffle(a, b % WARP), shuffle_xor(a, 5), shuffle_up(a, 3), lanes_where(a & 1), warp_sum(a),
+        shuffle(a, b % WARP), shuffle_xor(a, 5), shuffle_up(a, 3), lanes_where(a & 1), warp_sum(a), warp_max(a),
         funnel_right(a, b, c), u32(dot4_us(a, b, c)), u32(dot4_uu(a, b, c)),
         byte_permute(a, b, c & 0x7777), byte_permute_signs(a, b, c),
         as_bits(half_to_float(a & 0xffffbfff)), as_bits(bf16_to_float(a)), pack_half(x, y), pack_bf16(x, y),

@@ -58,6 +58,9 @@ pub struct Grouping {
 pub struct DecodePlan {
     pub single_up: Shape,
     pub single_down: Shape,
+    /// The most tokens that those two take. The first bundles' take one, and have no such figure.
+    #[serde(default)]
+    pub single_tokens: usize,
     /// Narrow, then wide.
     pub groupings: [Grouping; 2],
     /// The most routes that run in narrow groups.

@@ -104,12 +104,12 @@ impl DecodeKernels {
         sum: DeviceArray,
     ) -> Result<()> {
         let (plan, routes) = (&self.plan, step.tokens * step.top_k);
-        let single = step.tokens == 1 && routes > 0;
+        let single = step.tokens <= plan.single_tokens.max(1) && routes > 0;
         let wide = usize::from(routes > plan.narrow_routes);
         let grouping = &plan.groupings[wide];
         let arguments = self.arguments(work, step, sum, single, grouping.tokens);
-        let launch = |function, shape: Shape, copies: usize| {
-            let launch = Launch::grid([shape.blocks, copies as u32, 1], shape.threads)
+        let launch = |function, shape: Shape, [rows, layers]: [usize; 2]| {
+            let launch = Launch::grid([shape.blocks, rows as u32, layers as u32], shape.threads)
                 .shared(shape.shared_bytes)
                 .dependent(true);
             // SAFETY: the caller's promise.
@@ -117,22 +117,22 @@ impl DecodeKernels {
         };
         if single {
             let card = stream.device().info();
-            launch(&self.single_up, spread(plan.single_up, routes, card), routes)?;
-            return Ok(launch(&self.single_down, spread(plan.single_down, 1, card), 1)?);
+            launch(&self.single_up, spread(plan.single_up, routes, card), [step.top_k, step.tokens])?;
+            return Ok(launch(&self.single_down, spread(plan.single_down, step.tokens, card), [step.tokens, 1])?);
         }
 
         let threads = routes.max(8 * WARP).next_multiple_of(2 * WARP);
         let warps = self.hidden_size.div_ceil(BLOCK) * if plan.input_per_route { routes } else { step.tokens };
         let blocks = 1 + warps.div_ceil(threads / WARP);
-        launch(&self.dedup, Shape { blocks: blocks as u32, threads: threads as u32, shared_bytes: 0 }, 1)?;
+        launch(&self.dedup, Shape { blocks: blocks as u32, threads: threads as u32, shared_bytes: 0 }, [1, 1])?;
         // Each expert has at most one group that is not full.
         let experts = work.present.len().min(routes);
         let groups = experts + (routes - experts) / grouping.tokens;
-        launch(&self.up[wide], grouping.up, groups)?;
-        launch(&self.down[wide], grouping.down, groups)?;
+        launch(&self.up[wide], grouping.up, [groups, 1])?;
+        launch(&self.down[wide], grouping.down, [groups, 1])?;
         if !work.per_route {
             let blocks = (self.hidden_size as u32).div_ceil(4 * SUM_THREADS);
-            launch(&self.sum, Shape { blocks, threads: SUM_THREADS, shared_bytes: 0 }, step.tokens)?;
+            launch(&self.sum, Shape { blocks, threads: SUM_THREADS, shared_bytes: 0 }, [step.tokens, 1])?;
         }
         Ok(())
     }

@@ -18,6 +18,8 @@ use crate::{Generated, Key, Knob, Result, Schedule, render, rest};
 
 /// Warps that fill a large card once. One token's kernels are fastest when all their blocks run at the same time.
 const CARD_WARPS: usize = 1600;
+/// What such a card reads in some 15 µs.
+const SHORT_STEP_BYTES: usize = 48 << 20;
 
 pub fn knobs(key: &Key) -> Vec<Knob> {
     // Data-centre cards have the shared memory for deep rings, and the bandwidth that needs them.
@@ -50,6 +52,8 @@ pub fn knobs(key: &Key) -> Vec<Knob> {
         16.. if large => 8,
         _ => 4,
     };
+    // Two launches fewer outweigh a slower rate, and the experts that tokens share, only while a step is short.
+    let single_tokens = if large { (SHORT_STEP_BYTES / (layer.top_k * layer.source_bytes())).clamp(1, 3) } else { 1 };
     vec![
         // By kernel: the most warps in a block, the words of each row in a piece, and a warp's pieces in flight.
         Knob::new("single_up_warps", single_up_warps as i64, [4, 6, 8, 12]),
@@ -58,6 +62,8 @@ pub fn knobs(key: &Key) -> Vec<Knob> {
         Knob::new("single_down_warps", single_down_warps.clamp(2, 16) as i64, [4, 8, 12]),
         Knob::new("single_down_words", if small { 32 } else { 16 }, [16, 32]),
         Knob::new("single_down_stages", single_stages, [2, 3, 4]),
+        // The most tokens that those kernels take, one by one.
+        Knob::new("single_tokens", single_tokens as i64, [1, 2, 3, 4]),
         Knob::new("up_warps", warps, [2, 4, 8]),
         Knob::new("down_warps", warps, [2, 4, 8]),
         Knob::new("piece_words", piece_words, [16, 32]),
@@ -204,6 +210,7 @@ pub fn generate(key: &Key, schedule: &Schedule) -> Result<Generated> {
         groupings: [grouping(&groupings[0], choices.within("narrow_warps", 1..=32)?), grouping(&groupings[1], 12)],
         single_up: teams[0].launch(up_tasks),
         single_down: teams[1].launch(record.down.tiles()),
+        single_tokens: choices.within("single_tokens", 1..=64)?,
         narrow_routes: layer.experts * choices.within("wide_above", 0..=1 << 16)? / planes,
         input_per_route: layer.weight_on_input || layer.up.permuted || layer.gate.iter().any(|gate| gate.permuted),
         input_bytes,

@@ -12,6 +12,11 @@ static inline unsigned __reduce_add_sync(unsigned, unsigned x) {
     for (int i = 1; i < 32; i++) x += all[i];
     return x;
 }
+static inline unsigned __reduce_max_sync(unsigned, unsigned x) {
+    const unsigned* all = warp_exchange(x);
+    for (int i = 0; i < 32; i++) x = all[i] > x ? all[i] : x;
+    return x;
+}
 #define __syncwarp emulated::sync_warp
 #define __syncthreads emulated::sync_block
 
