@@ -41,12 +41,12 @@ def answer(engine: Engine, what: str, batch: int, length: int, seed: int) -> dic
     if what == "logits":
         return {"logits": engine.logits(draw(1, SHORT_PROMPT, seed)[0], length).tolist()}
     if what == "prompt":
-        return {"rate": batch * length / seconds(engine, draw(batch, length, seed), 1), "hits": None}
+        return {"rate": batch * length / seconds(engine, draw(batch, length, seed), 1), "hits": None, "recall": None}
     # Two lengths cancel the prompt's time.
     short = seconds(engine, draw(batch, SHORT_PROMPT, 2 * seed), SHORT_ANSWER)
     engine.hit_rate()
     long = seconds(engine, draw(batch, SHORT_PROMPT, 2 * seed + 1), SHORT_ANSWER + length)
-    return {"rate": batch * length / (long - short), "hits": engine.hit_rate()}
+    return {"rate": batch * length / (long - short), "hits": engine.hit_rate(), "recall": recall()}
 
 
 def serve(start: Callable[[str, dict[str, Any]], Engine]) -> None:
@@ -58,17 +58,24 @@ def serve(start: Callable[[str, dict[str, Any]], Engine]) -> None:
         print(json.dumps(answer(engine, *json.loads(line))), file=answers, flush=True)
 
 
-class FtgenHits:
-    """The only thing that an arm knows of ftgen."""
+def ftgen_report() -> Any:
+    """The only thing that an arm knows of ftgen. It is empty in a stock engine."""
+    instances = getattr(sys.modules.get("ftgen._experts"), "INSTANCES", {})
+    return next((experts.report()["gpu"] for experts in instances.values()), {})
 
+
+def recall() -> float | None:
+    """The share of the routes that looking ahead has guessed so far."""
+    ahead = ftgen_report().get("look_ahead")
+    return ahead["recalled"] / ahead["routed"] if ahead and ahead["routed"] else None
+
+
+class FtgenHits:
     def __init__(self) -> None:
         self._counted = {"missing": 0, "active": 0}
 
     def since_last_call(self) -> float | None:
-        if "ftgen._experts" not in sys.modules or not sys.modules["ftgen._experts"].INSTANCES:
-            return None
-        (experts,) = sys.modules["ftgen._experts"].INSTANCES.values()
-        total = experts.report()["gpu"]["total"]
+        total = ftgen_report().get("total", self._counted)
         missing, active = (total[name] - self._counted[name] for name in ("missing", "active"))
         self._counted = total
         return 1 - missing / active if active else None

@@ -97,7 +97,8 @@ def compare_logits(kind: str, arms: dict[str, Arm]) -> None:
 
 def describe(turns: list[Any]) -> str:
     hits = "" if turns[0]["hits"] is None else f", {statistics.mean(turn['hits'] for turn in turns):.0%} hits"
-    return f"{rate(turns):,.0f}{hits}"
+    recall = "" if turns[-1]["recall"] is None else f", {turns[-1]['recall']:.0%} recall"
+    return f"{rate(turns):,.0f}{hits}{recall}"
 
 
 def rate(turns: list[Any]) -> Any:

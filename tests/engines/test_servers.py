@@ -1,4 +1,4 @@
-"""`ftgen exec -- ft serve` and `ftgen exec -- vllm serve` on a GPU, against transformers in f32."""
+"""FreeToken and vLLM under `ftgen exec` on a GPU: their servers against transformers in f32, and looking ahead."""
 
 import json
 import os
@@ -17,6 +17,7 @@ import torch
 import transformers
 
 FTGEN = os.environ.get("FTGEN_BIN", Path(__file__).parents[2] / "target/debug/ftgen")
+BENCHMARK = Path(__file__).parents[2] / "benches/servers"
 DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 # Each is one token.
 LETTERS, ANSWER = string.ascii_letters + string.digits + "+-", 24
@@ -53,6 +54,15 @@ def save_model(folder):
     )
 
 
+def environment():
+    kept = "PATH", "HOME", "LD_LIBRARY_PATH", "FTGEN_CACHE", "FTGEN_LLVM"
+    variables = {name: os.environ[name] for name in kept if name in os.environ}
+    variables["PYTHONPATH"] = os.pathsep.join([os.environ["PYTHONPATH"], os.environ["FTGEN_ENGINES"]])
+    variables |= {"HF_HUB_OFFLINE": "1", "VLLM_NO_USAGE_STATS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+    variables |= {"VLLM_HOST_IP": "127.0.0.1", "VLLM_USE_FLASHINFER_SAMPLER": "0"}
+    return variables
+
+
 def complete(port, prompt):
     body = dict(model="tiny", prompt="".join(LETTERS[token] for token in prompt), max_tokens=ANSWER, temperature=0)
     address, headers = f"http://127.0.0.1:{port}/v1/completions", {"Content-Type": "application/json"}
@@ -87,13 +97,8 @@ def test_the_server_completes_several_prompts_at_once(engine, tmp_path):
         "--port",
         str(port),
     ]
-    kept = "PATH", "HOME", "LD_LIBRARY_PATH", "FTGEN_CACHE", "FTGEN_LLVM"
-    variables = {name: os.environ[name] for name in kept if name in os.environ}
-    variables["PYTHONPATH"] = os.pathsep.join([os.environ["PYTHONPATH"], os.environ["FTGEN_ENGINES"]])
-    variables |= {"HF_HUB_OFFLINE": "1", "VLLM_NO_USAGE_STATS": "1", "GLOO_SOCKET_IFNAME": "lo"}
-    variables |= {"VLLM_HOST_IP": "127.0.0.1", "VLLM_USE_FLASHINFER_SAMPLER": "0"}
     with log.open("w") as stream:
-        server = subprocess.Popen(command, env=variables, stdout=stream, stderr=stream, start_new_session=True)
+        server = subprocess.Popen(command, env=environment(), stdout=stream, stderr=stream, start_new_session=True)
     try:
         wait_until_it_answers(server, port, log)
         with ThreadPoolExecutor() as pool:
@@ -111,3 +116,24 @@ def test_the_server_completes_several_prompts_at_once(engine, tmp_path):
         regrets += ((logits.max(1).values - logits.gather(1, answer[:, None])[:, 0]) / logits.std(1)).tolist()
     # A wrong token lies two deviations below the best. A route that tips the other way costs a fraction of one.
     assert len(regrets) > 2 * ANSWER and torch.tensor(regrets).mean() < 0.05, regrets
+
+
+@pytest.mark.parametrize("engine", SERVERS)
+def test_it_looks_ahead_inside_the_engines_graphs(engine, tmp_path):
+    """The benchmark's process runs the whole engine, and can ask ftgen for its counts between two requests."""
+    sys.path.append(str(BENCHMARK))
+    import random_model
+
+    model, settings = tmp_path / "model", {}
+    random_model.write(model, "fp8", random_model.Geometry(layers=3, experts=64, shared_expert=engine == "freetoken"))
+    if engine == "vllm":
+        graphs_alone = {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}
+        settings = {"attention_backend": "TRITON_ATTN", "compilation_config": graphs_alone}
+    command = [FTGEN, "exec", "--slots", "48", "--", sys.executable, BENCHMARK / f"{engine}_arm.py", model]
+    request = json.dumps(["decode", 1, 64, 1])
+    result = subprocess.run(
+        [*command, json.dumps(settings)], input=request, env=environment(), capture_output=True, text=True, timeout=600
+    )
+    assert result.stdout, result.stderr[-6000:]
+    # By chance, an eighth would be recalled.
+    assert json.loads(result.stdout)["recall"] > 0.4

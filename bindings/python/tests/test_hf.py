@@ -194,6 +194,20 @@ def test_a_replayed_graph_gives_the_same_logits(granite_like, backend):
     assert model.ftgen_experts.report()["steps"] - before < before / 2  # a replay calls nothing
 
 
+@pytest.mark.gpu
+def test_it_looks_ahead_inside_a_replayed_graph_and_changes_no_bit(granite_like):
+    settings = dict(max_new_tokens=40, min_new_tokens=40, output_logits=True, return_dict_in_generate=True)
+    logits = []
+    for look_ahead in (False, True):
+        torch.compiler.reset()
+        model = ftgen.hf.load(granite_like, backend="offload", slots=16, look_ahead=look_ahead, dtype=torch.float32)
+        logits.append(model.generate(PROMPT.cuda(), do_sample=False, cache_implementation="static", **settings).logits)
+    assert torch.equal(*map(torch.cat, logits))
+    ahead = model.ftgen_experts.report()["gpu"]["look_ahead"]
+    # By chance, a quarter would be recalled. The prompt alone routes to 32 experts at most.
+    assert ahead["routers"] == 2 and ahead["routed"] > 32 and ahead["recalled"] > 0.35 * ahead["routed"], ahead
+
+
 def test_each_layer_goes_to_the_gpu_of_its_block(tiny):
     """Stand-ins for the weights' devices, since no test has two GPUs."""
     from ftgen._transformers import expert_cards
