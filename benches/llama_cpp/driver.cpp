@@ -7,6 +7,7 @@
 //   context                       adds a context
 //   lora FILE                     gives the contexts an adapter
 //   reload                        frees the model and loads it again
+//   weights                       a checksum of the last weights that the callback has met, read as a program would
 //   peak                          the most bytes that have been resident
 //   started                       how many threads the process has started
 #include <dlfcn.h>
@@ -36,6 +37,7 @@ static llama_model *model;
 static std::vector<llama_context *> contexts;
 
 static std::atomic<int> started;
+static std::atomic<const ggml_tensor *> last_weights;
 
 // Every library's call comes here first.
 extern "C" int pthread_create(pthread_t *thread, const pthread_attr_t *attributes, void *(*run)(void *), void *argument) {
@@ -53,6 +55,7 @@ static void require(bool condition, const char *what) {
 // Looks at the input of every expert product, as llama-imatrix does.
 static bool inspect(ggml_tensor *node, bool asking, void *) {
     if (asking) return !strcmp(ggml_op_name(node->op), "MUL_MAT_ID");
+    last_weights = node->src[0];
     std::vector<char> input(ggml_nbytes(node->src[1]));
     ggml_backend_tensor_get(node->src[1], input.data(), 0, input.size());
     return true;
@@ -162,6 +165,12 @@ static void apply_lora(std::istream &words) {
 #endif
 }
 
+static double weights_checksum() {
+    std::string bytes(ggml_nbytes(last_weights), 0);
+    ggml_backend_tensor_get(last_weights, bytes.data(), 0, bytes.size());
+    return std::hash<std::string>()(bytes) % 999999937;
+}
+
 static double peak_bytes() {
     std::ifstream status("/proc/self/status");
     for (std::string line; std::getline(status, line);)
@@ -187,6 +196,7 @@ int main(int count, char **arguments) {
         else if (command == "context") add_context();
         else if (command == "lora") apply_lora(words);
         else if (command == "reload") unload(), load(arguments[1]);
+        else if (command == "weights") answer = weights_checksum();
         else if (command == "peak") answer = peak_bytes();
         else if (command == "started") answer = started;
         else require(false, "understand the command");

@@ -39,6 +39,7 @@ mod tensor;
 pub use description::{Description, KvCache, OtherWeights, Provenance};
 pub use error::{CheckpointError, Result};
 pub use family::{FAMILIES, Family};
+pub use gguf::gguf_tensor_offsets;
 pub use handover::Handover;
 pub use hub_name::HubName;
 pub use layer_config::LayerConfig;

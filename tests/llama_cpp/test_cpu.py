@@ -122,13 +122,20 @@ def test_a_callback_gets_ggmls_own_results(llama, tiny, build, mmap):
     assert "callback" in ours.errors
 
 
-@pytest.mark.parametrize("shape", ["plain", "biased"])
+@pytest.mark.parametrize(("shape", "mmap"), [("plain", 1), ("biased", 1), ("biased", 0)])
 @pytest.mark.parametrize("build", BUILDS)
-def test_declined_layers_get_ggmls_repacked_kernels(llama, tiny, build, shape):
+def test_declined_layers_get_ggmls_repacked_kernels(llama, tiny, build, shape, mmap):
     """Those round in another order than its plain ones, so only they give stock's bits."""
     commands = [*RUNS, "reload", "context", "run 1 8"]
-    ours, stock = (llama(build, tiny[shape], commands, ftgen, callback=1) for ftgen in ((), None))
+    ours, stock = (llama(build, tiny[shape], commands, ftgen, callback=1, mmap=mmap) for ftgen in ((), None))
     assert all(np.array_equal(got, want) for got, want in zip(ours.logits, stock.logits, strict=True))
+
+
+def test_weights_that_were_repacked_can_still_be_read(llama, tiny):
+    commands = ["run 1 4", "weights", "run 1 4"]
+    allocated, mapped = (llama("source", tiny["biased"], commands, callback=1, mmap=mmap) for mmap in (0, 1))
+    assert allocated.answers[1] == mapped.answers[1]
+    assert np.array_equal(*allocated.logits)
 
 
 @pytest.mark.parametrize("mmap", [1, 0])
@@ -166,4 +173,10 @@ def test_the_peak_stays_within_a_tenth_of_stocks(llama, large, mmap):
     # This build does not repack, which would double a mapped file, so it is stock llama.cpp at its leanest.
     ours, stock = (llama("9222", large, ["run 8 2", "peak"], ftgen, mmap=mmap) for ftgen in ((), None))
     assert_served(ours)
+    assert ours.answers[1] <= 1.1 * stock.answers[1]
+
+
+def test_repacking_a_model_that_is_not_mapped_keeps_one_copy(llama, large):
+    ours, stock = (llama("source", large, ["run 8 2", "peak"], ftgen, mmap=0, callback=1) for ftgen in ((), None))
+    assert np.array_equal(ours.logits[0], stock.logits[0])
     assert ours.answers[1] <= 1.1 * stock.answers[1]

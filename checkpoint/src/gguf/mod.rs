@@ -3,7 +3,8 @@
 mod header;
 mod types;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
+use std::path::Path;
 use std::sync::Arc;
 
 use ftgen_core::workers;
@@ -15,7 +16,7 @@ pub(crate) use self::header::MAGIC;
 use crate::config::Config;
 use crate::error::{error, require};
 use crate::family::{Arrangement, Family};
-use crate::file::{Data, Folder, MAX_SHARDS};
+use crate::file::{Data, Folder, LocalFile, MAX_SHARDS};
 use crate::intake::Intake;
 use crate::model::no_experts;
 use crate::names::{Place, split_layer};
@@ -134,4 +135,10 @@ fn join_shards(folder: &dyn Folder, name: &str, count: usize) -> Result<Header> 
     let stated = first.count("split.tensors.count")?.unwrap_or(found);
     require!(found == stated, Malformed, "the shards hold {found} tensors, not {stated}; are they of one model?");
     Ok(first)
+}
+
+/// Where each tensor of one GGUF file begins, by its name.
+pub fn gguf_tensor_offsets(path: &Path) -> Result<HashMap<String, u64>> {
+    let file: Arc<dyn Data> = Arc::new(LocalFile::open(path)?);
+    Ok(Header::read(&file)?.tensors.into_iter().map(|tensor| (tensor.name, tensor.offset)).collect())
 }

@@ -11,7 +11,7 @@ use std::sync::{LazyLock, Mutex, OnceLock};
 use ftgen_core::os::memory::is_shared_mapping;
 
 use crate::ggml::{Buffer, BufferType, Device, Node, SUCCESS, Status, Table, api, layout};
-use crate::{guard, layers, lock};
+use crate::{guard, layers, lock, origin, repacked};
 
 /// Places in a buffer's table.
 const FREE: usize = 0;
@@ -149,7 +149,11 @@ extern "C" fn init_tensor(buffer: Buffer, tensor: Node) -> Status {
         && !buffer.holds_weights()
         && tensor.sources[0].is_none()
         && memory_of(buffer) == Memory::Allocated
+        && !is_sealed(tensor)
     {
+        if repacked::is_usual() {
+            guard((), || origin::keep_open_files(buffer));
+        }
         // SAFETY: the loader alone has the buffer, and the word is a buffer type.
         unsafe { replace(buffer, layout().buffer_type, kinds().sealed.0.as_ptr() as usize) };
     }
@@ -167,6 +171,7 @@ extern "C" fn get_tensor(buffer: Buffer, tensor: Node, to: *mut u8, offset: usiz
 
 extern "C" fn free(buffer: Buffer) {
     guard((), || layers::forget(buffer));
+    origin::forget(buffer);
     let original = lock(&ORIGINALS).remove(&buffer);
     if let Some(free) = original.and_then(|original| original.free) {
         // SAFETY: it is this buffer's own, and nothing of ours points into the memory any more.

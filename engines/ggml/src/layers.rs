@@ -148,8 +148,9 @@ pub fn repacked(node: Node) -> Option<Arc<Repacked>> {
 
 /// Makes weights readable for somebody who copies them.
 pub fn restore(weights: Node) {
-    if let Some(layer) = lock(&ENTRIES).get(&weights.id()).and_then(|entry| entry.layer.as_ref()) {
-        layer.restore();
+    if let Some(entry) = lock(&ENTRIES).get(&weights.id()) {
+        entry.layer.iter().for_each(|layer| layer.restore());
+        entry.repacked.iter().flatten().for_each(|repacked| repacked.restore(weights));
     }
 }
 
