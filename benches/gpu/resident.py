@@ -5,13 +5,14 @@
 
 It needs nvcc on the PATH, and Python 3.12 with ftgen's wheel, torch 2.11, vLLM 0.36.0 and humming-kernels 0.1.20.
 Under a driver older than CUDA 13.2, run assemble_marlin.py first. All parts compile and are checked side by side; then
-they are timed one at a time, on the same inputs and routes.
+they are timed one at a time, on the same inputs and routes, while no other part uses the GPU.
 """
 
 # Triton's kernels take no annotations but `constexpr`.
 # mypy: disable-error-code="no-untyped-def, untyped-decorator"
 
 import argparse
+import fcntl
 import itertools
 import os
 from collections.abc import Callable
@@ -113,7 +114,16 @@ def run_step(copies: list[Forward], steps: list[Step], number: int) -> torch.Ten
     return copies[number % WEIGHT_COPIES](*steps[number])
 
 
+def shared_lock(path: str) -> int:
+    """A lock on a file, unlike one of multiprocessing, ends with a part that fails."""
+    descriptor = os.open(path, os.O_RDONLY)
+    fcntl.flock(descriptor, fcntl.LOCK_SH)
+    return descriptor
+
+
 def measure(engine: Engine, fmt: str, shape: Shape) -> None:
+    # Parts make their weights side by side, and free them together, since that uses the GPU too.
+    weights, gpu = shared_lock(os.path.dirname(os.path.abspath(__file__))), shared_lock(__file__)
     cases = list(itertools.product(engine.routes, FTGEN_TOKENS if engine.options else PEER_TOKENS))
     with torch.device("cuda"):
         graphs = [steps_of(shape, tokens, routes) for routes, tokens in cases]
@@ -125,6 +135,8 @@ def measure(engine: Engine, fmt: str, shape: Shape) -> None:
             answers = answers_to([steps[0] for steps in graphs], layers[0])
         copies = [engine.build(layer) for layer in layers]
     copies[0](*graphs[-1][0])  # grows every scratch buffer to its full size
+    torch.cuda.synchronize()
+    fcntl.flock(gpu, fcntl.LOCK_EX)
     for number, ((routes, tokens), steps) in enumerate(zip(cases, graphs, strict=True)):
         labels = dict(engine=engine.name, format=fmt, inputs=engine.inputs, shape=shape, routes=routes, tokens=tokens)
         distinct, call = mean_distinct(torch.stack([step.ids for step in steps])), partial(run_step, copies, steps)
@@ -132,6 +144,8 @@ def measure(engine: Engine, fmt: str, shape: Shape) -> None:
             with case("time", **labels, distinct=distinct, tiling=tiling) as row, override_config(tiling):
                 error = {"rel_error": rel_error(call(0), answers[number])} if answers else {}
                 row.update(time_graph(call, len(steps))._asdict(), **error)
+    os.close(gpu)
+    fcntl.flock(weights, fcntl.LOCK_EX)
 
 
 @triton.jit
@@ -159,6 +173,7 @@ def main() -> None:
     parser.add_argument("prefixes", nargs="*", default=[""], help="beginnings of the parts' names")
     parser.add_argument("--list", action="store_true", help="only name the parts")
     parser.add_argument("--jobs", type=int, default=10, help="the parts that compile at once; each takes about 5 GB")
+    parser.add_argument("--together", type=int, default=2, help="the parts that hold weights at once; up to 30 GB each")
     parser.add_argument("--timeout", type=int, default=300, help="seconds for each part")
     arguments = parser.parse_args()
 
@@ -173,8 +188,10 @@ def main() -> None:
     if arguments.list:
         return print("\n".join(name for name, _ in parts(check)))
     failed = run_parts(parts(check), arguments.jobs, arguments.timeout)
-    timings = [("ceilings", ceilings), *(part for part in parts(measure) if part[0] not in failed)]
-    run_parts(timings, 1, arguments.timeout)
+    run_parts([("ceilings", ceilings)], 1, arguments.timeout)
+    timings = [part for part in parts(measure) if part[0] not in failed]
+    for first in range(0, len(timings), arguments.together):
+        run_parts(timings[first : first + arguments.together], arguments.together, arguments.timeout)
 
 
 if __name__ == "__main__":

@@ -41,21 +41,15 @@ class Arm:
         pipe = subprocess.PIPE
         self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, start_new_session=True)
 
-    def send(self, *request: object) -> None:
+    def ask(self, *request: object) -> Any:
+        assert self._process.stdout
         os.killpg(self._process.pid, signal.SIGCONT)
         print(json.dumps(request), file=self._process.stdin, flush=True)
-
-    def receive(self) -> Any:
-        assert self._process.stdout
         answer = self._process.stdout.readline()
         if not answer:
             raise RuntimeError(f"{self._process.args!r} has failed")
         os.killpg(self._process.pid, signal.SIGSTOP)
         return json.loads(answer)
-
-    def ask(self, *request: object) -> Any:
-        self.send(*request)
-        return self.receive()
 
     def kill(self) -> None:
         if self._process.poll() is None:
@@ -86,9 +80,7 @@ def compare_logits(kind: str, arms: dict[str, Arm]) -> None:
 
     With --layers 1 none can.
     """
-    for arm in arms.values():
-        arm.send("logits", 1, 64, 0)
-    logits = {label: torch.tensor(arm.receive()["logits"]) for label, arm in arms.items()}
+    logits = {label: torch.tensor(arm.ask("logits", 1, 64, 0)["logits"]) for label, arm in arms.items()}
     first = next(iter(logits))
     for label, own in logits.items():
         errors = (own - logits[first]).norm(dim=1) / logits[first].norm(dim=1)
@@ -109,9 +101,7 @@ def compare_speed(kind: str, arms: dict[str, Arm], rounds: int) -> None:
     for name, workload in WORKLOADS.items():
         # The first turn may compile kernels.
         for arm in arms.values():
-            arm.send(*workload, 1)
-        for arm in arms.values():
-            arm.receive()
+            arm.ask(*workload, 1)
         warm = {label: arm.ask(*workload, 2)["rate"] for label, arm in arms.items()}
         least = HOPELESS * sorted(rate for label, rate in warm.items() if label != "ftgen")[-2:][0]
         turns: dict[str, list[Any]] = {label: [] for label in arms if label == "ftgen" or warm[label] >= least}
