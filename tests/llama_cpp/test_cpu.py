@@ -176,6 +176,7 @@ def test_the_peak_stays_within_a_tenth_of_stocks(llama, large, mmap):
     assert ours.answers[1] <= 1.1 * stock.answers[1]
 
 
+@pytest.mark.slow
 def test_repacking_a_model_that_is_not_mapped_keeps_one_copy(llama, large):
     ours, stock = (llama("source", large, ["run 8 2", "peak"], ftgen, mmap=0, callback=1) for ftgen in ((), None))
     assert np.array_equal(ours.logits[0], stock.logits[0])
