@@ -1,14 +1,28 @@
 """The plug-in on the CPU, against the same llama.cpp without it."""
 
+import fcntl
 import json
 import shutil
 import subprocess
+import sys
 from dataclasses import replace
 
 import gguf
 import numpy as np
 import pytest
-from conftest import ENVIRONMENT, FTGEN, RUNS, SHAPES, TINY, assert_like_stock, assert_served, error_of, models
+from conftest import (
+    ENVIRONMENT,
+    FTGEN,
+    RUNS,
+    SHAPES,
+    TINY,
+    assert_like_stock,
+    assert_served,
+    driver,
+    error_of,
+    models,
+    prefix_of,
+)
 
 # ggml 1.0 with loaded backends, the same without OpenMP, and 0.12 and 0.9 with linked ones.
 BUILDS = ["source", "source-without-openmp", "9222", "7880"]
@@ -129,6 +143,17 @@ def test_declined_layers_get_ggmls_repacked_kernels(llama, tiny, build, shape, m
     commands = [*RUNS, "reload", "context", "run 1 8"]
     ours, stock = (llama(build, tiny[shape], commands, ftgen, callback=1, mmap=mmap) for ftgen in ((), None))
     assert all(np.array_equal(got, want) for got, want in zip(ours.logits, stock.logits, strict=True))
+
+
+def test_loading_leaves_the_programs_file_locks_alone(tiny, tmp_path):
+    locking = "import fcntl, os, sys; own = os.open(sys.argv[1], os.O_RDWR | os.O_CREAT)"
+    locking += "; fcntl.lockf(own, fcntl.LOCK_EX); os.set_inheritable(own, True); os.execv(sys.argv[2], sys.argv[2:])"
+    wrapper = [FTGEN, "exec", "--", sys.executable, "-c", locking, tmp_path / "database"]
+    process = driver.Driver(driver.build(prefix_of("9222")), tiny["plain"], {"mmap": 0}, wrapper, ENVIRONMENT)
+    process.ask("run 1 1 1")
+    with (tmp_path / "database").open("w") as other, pytest.raises(BlockingIOError):
+        fcntl.lockf(other, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    process.close()
 
 
 def test_weights_that_were_repacked_can_still_be_read(llama, tiny):

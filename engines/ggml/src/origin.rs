@@ -2,9 +2,10 @@
 
 use std::collections::HashMap;
 use std::fs::File;
-use std::os::fd::AsRawFd;
+use std::mem::ManuallyDrop;
+use std::os::fd::{AsRawFd, FromRawFd, RawFd};
 use std::os::unix::fs::FileExt;
-use std::path::Path;
+use std::path::PathBuf;
 use std::sync::{Arc, LazyLock, Mutex};
 
 use crate::ggml::{Buffer, Node};
@@ -23,16 +24,26 @@ static FILES: LazyLock<Mutex<HashMap<Buffer, Vec<ModelFile>>>> = LazyLock::new(M
 
 /// llama.cpp does not say which files it is loading into a buffer, but it has them open.
 pub fn keep_open_files(buffer: Buffer) {
-    let is_gguf = |file: &File| {
-        let mut magic = [0; 4];
-        file.read_exact_at(&mut magic, 0).is_ok() && magic == *b"GGUF"
-    };
-    let paths = std::fs::read_dir("/proc/self/fd").into_iter().flatten().flatten().map(|entry| entry.path());
+    let entries = std::fs::read_dir("/proc/self/fd").into_iter().flatten().flatten();
+    let descriptors = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
     // Opening one adds to the folder, so the list comes first.
-    let paths: Vec<_> = paths.filter(|path| path.is_file()).collect();
-    let files = paths.iter().flat_map(File::open).filter(is_gguf);
-    let files = files.map(|file| ModelFile { file: Arc::new(file), offsets: None }).collect();
-    lock(&FILES).insert(buffer, files);
+    let models: Vec<RawFd> = descriptors.filter(|&descriptor| is_gguf(descriptor)).collect();
+    let files = models.into_iter().map(path_of).flat_map(File::open);
+    lock(&FILES).insert(buffer, files.map(|file| ModelFile { file: Arc::new(file), offsets: None }).collect());
+}
+
+fn path_of(descriptor: RawFd) -> PathBuf {
+    format!("/proc/self/fd/{descriptor}").into()
+}
+
+/// It reads the program's own descriptor: closing a second one would end the program's locks on that file.
+fn is_gguf(descriptor: RawFd) -> bool {
+    /// The file may be open for direct reads.
+    #[repr(align(4096))]
+    struct Page([u8; 4096]);
+    // SAFETY: it is never closed here, and a read at an offset changes nothing, whatever the number names by then.
+    let (file, mut page) = (ManuallyDrop::new(unsafe { File::from_raw_fd(descriptor) }), Page([0; 4096]));
+    path_of(descriptor).is_file() && file.read_at(&mut page.0, 0).is_ok() && page.0.starts_with(b"GGUF")
 }
 
 pub fn forget(buffer: Buffer) {
@@ -41,8 +52,7 @@ pub fn forget(buffer: Buffer) {
 
 impl ModelFile {
     fn find(&mut self, name: &str) -> Option<Origin> {
-        let path = format!("/proc/self/fd/{}", self.file.as_raw_fd());
-        let read = || ftgen_checkpoint::gguf_tensor_offsets(Path::new(&path)).unwrap_or_default();
+        let read = || ftgen_checkpoint::gguf_tensor_offsets(&path_of(self.file.as_raw_fd())).unwrap_or_default();
         Some(Origin { offset: *self.offsets.get_or_insert_with(read).get(name)?, file: self.file.clone() })
     }
 }
