@@ -128,7 +128,8 @@ impl Rig {
         let (spec, y) = (&self.records.spec, self.run(sample));
         assert_accurate(&y, &self.records, &sample.step(), self.precision, "a batch");
         let count = y.len() / spec.hidden;
-        for part in [0..1, count.saturating_sub(2)..count, (count / 2).saturating_sub(1)..count.min(count / 2 + 3)] {
+        let middle = |more: usize| (count / 2).saturating_sub(1)..count.min(count / 2 + more);
+        for part in [0..1, count - 1..count, middle(2), middle(3)] {
             let label = format!("{}: tokens {part:?} alone and in a batch", spec.format_name());
             let expected = &y[part.start * spec.hidden..part.end * spec.hidden];
             assert_same_bits(&self.run(&tokens(sample, spec, part)), expected, &label);
@@ -171,7 +172,7 @@ pub fn tokens(sample: &Sample, spec: &LayerSpec, part: Range<usize>) -> Sample {
 }
 
 /// Eight tokens of two routes whose groups have every compiled width: 8 and 1 (one expert), 3, 2 and 1.
-/// The four in the middle have groups of 4, 2 and 1.
+/// The three in the middle have groups of 3 and 1, and the four have groups of 4, 2 and 1.
 pub fn every_width(spec: &LayerSpec) -> Sample {
     let ids = vec![5, 1, 5, 5, 1, 5, 5, -1, 5, 2, 0, 5, 5, 2, 1, 5];
     let sample = Sample { ids, ..Sample::new(&LayerSpec { top_k: 2, ..spec.clone() }, 8, 7) };
