@@ -1,7 +1,7 @@
 //! Weights that are left to ggml after all, in the layout that llama.cpp would have given them without us.
 //!
-//! Its CPU code multiplies some types a third faster once it has repacked them. Other contexts may be reading the model's
-//! tensor, so that stays as it is: the product is computed by a copy of its node, which names a tensor of ours.
+//! Its CPU code multiplies some types a third faster once it has repacked them. Others may yet read the model's
+//! tensor, so that keeps its layout: the product is computed by a copy of its node, which names a tensor of ours.
 
 use std::sync::Mutex;
 

@@ -108,8 +108,8 @@ impl DecodeKernels {
         let wide = usize::from(routes > plan.narrow_routes);
         let grouping = &plan.groupings[wide];
         let arguments = self.arguments(work, step, sum, single, grouping.tokens);
-        let launch = |function, shape: Shape, [rows, layers]: [usize; 2]| {
-            let launch = Launch::grid([shape.blocks, rows as u32, layers as u32], shape.threads)
+        let launch = |function, shape: Shape, [y, z]: [usize; 2]| {
+            let launch = Launch::grid([shape.blocks, y as u32, z as u32], shape.threads)
                 .shared(shape.shared_bytes)
                 .dependent(true);
             // SAFETY: the caller's promise.

@@ -95,15 +95,14 @@ impl CpuShare {
 
     /// These tokens' rows of the whole batch's `x`. `room` is kept from layer to layer, since fresh pages would cost
     /// more than the copy.
-    pub fn gather<'a>(&self, x: &'a [u8], dtype: Dtype, room: &'a mut Vec<f32>) -> &'a [f32] {
-        if let (true, Dtype::F32, Cow::Borrowed(all)) = (self.tokens() == self.rows.len(), dtype, floats(x, Dtype::F32))
-        {
-            return all;
+    pub fn gather<'a>(&self, x: &'a [u8], dtype: Dtype, room: &'a mut Vec<f32>) -> Cow<'a, [f32]> {
+        if self.tokens() == self.rows.len() && dtype == Dtype::F32 {
+            return floats(x, dtype);
         }
         let rows = x.chunks(x.len() / self.rows.len()).zip(&self.rows).filter(|(_, row)| **row >= 0);
         room.clear();
         rows.for_each(|(bytes, _)| room.extend_from_slice(&floats(bytes, dtype)));
-        room
+        Cow::Borrowed(room)
     }
 
     pub fn step<'a>(&'a self, x: &'a [f32]) -> HostStep<'a> {

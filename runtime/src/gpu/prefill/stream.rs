@@ -204,7 +204,7 @@ impl Streamer {
                 let sums = self.host_sums.reserve(&self.device, 4 * values)?;
                 self.finished.synchronize()?;
                 let x = share.gather(std::slice::from_raw_parts(x, x_bytes), step.x.dtype, &mut self.gathered_x);
-                cpu(&share.step(x), std::slice::from_raw_parts_mut(sums.host().cast(), values))?;
+                cpu(&share.step(&x), std::slice::from_raw_parts_mut(sums.host().cast(), values))?;
                 self.rates.saw_cpu(records.layout.bytes, start.elapsed());
                 (last.host_sums, last.host_rows) = (sums.ptr(), span.host_rows);
             }
