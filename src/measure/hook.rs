@@ -8,7 +8,7 @@ use ftgen_runtime::gpu::GpuExecutor;
 use ftgen_runtime::gpu::host::{CpuSide, OnDisk};
 use ftgen_runtime::store::Records;
 
-use crate::{HostStep, Result};
+use crate::{HostStep, Result, Threads};
 
 type Action = Box<dyn FnMut(Duration) + Send>;
 
@@ -35,9 +35,16 @@ struct Hooked {
 }
 
 impl CpuSide for Hooked {
-    fn run(&mut self, disk: OnDisk, records: &Records, step: &HostStep, output: Output) -> Result<()> {
+    fn run(
+        &mut self,
+        disk: OnDisk,
+        threads: Threads,
+        records: &Records,
+        step: &HostStep,
+        output: Output,
+    ) -> Result<()> {
         let start = Instant::now();
-        self.inner.run(disk, records, step, output)?;
+        self.inner.run(disk, threads, records, step, output)?;
         self.hook.0.lock().expect("the last action did not panic")(start.elapsed());
         Ok(())
     }

@@ -18,14 +18,22 @@ pub type OnDisk<'a> = Option<(&'a mut HostCache, usize)>;
 
 /// What computes routes on the host.
 pub trait CpuSide: Send {
-    fn run(&mut self, disk: OnDisk, records: &Records, step: &HostStep, output: Output) -> Result<()>;
+    fn run(&mut self, disk: OnDisk, threads: Threads, records: &Records, step: &HostStep, output: Output)
+    -> Result<()>;
 
     fn executor(&mut self) -> &mut CpuExecutor;
 }
 
 impl CpuSide for CpuExecutor {
-    fn run(&mut self, disk: OnDisk, records: &Records, step: &HostStep, output: Output) -> Result<()> {
-        self.run_from(disk, Threads::default(), records, step, output)
+    fn run(
+        &mut self,
+        disk: OnDisk,
+        threads: Threads,
+        records: &Records,
+        step: &HostStep,
+        output: Output,
+    ) -> Result<()> {
+        self.run_from(disk, threads, records, step, output)
     }
 
     fn executor(&mut self) -> &mut CpuExecutor {
@@ -96,15 +104,10 @@ impl Host {
         self.whole.disk.as_ref().map(lock)
     }
 
-    pub fn compute(&self, layer: usize, step: &HostStep, output: Output) -> Result<()> {
+    pub fn compute(&self, threads: Threads, layer: usize, step: &HostStep, output: Output) -> Result<()> {
         let mut disk = self.disk();
         let disk = disk.as_deref_mut().map(|disk| (disk, self.indices[layer]));
-        self.cpu().as_mut().ok_or_else(no_cpu)?.run(disk, &self.layers[layer], step, output)
-    }
-
-    /// The CPU's share of a long batch, whose records are in memory.
-    pub fn compute_on(&self, threads: Threads, layer: usize, step: &HostStep, y: &mut [f32]) -> Result<()> {
-        self.cpu().as_mut().ok_or_else(no_cpu)?.executor().run_on(threads, &self.layers[layer], step, Output::Tokens(y))
+        self.cpu().as_mut().ok_or_else(no_cpu)?.run(disk, threads, &self.layers[layer], step, output)
     }
 
     /// Runs work on the CPU side's threads, or on others if there is none.

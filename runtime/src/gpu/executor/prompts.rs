@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::cached::Cached;
 use crate::bundle::Problem;
+use crate::cpu::Output;
 use crate::gpu::driver::{Buffer, Device, Stream};
 use crate::gpu::host::Host;
 use crate::gpu::prefill::{CpuLayer, MOST_WORKSPACE_BYTES, NextLayer, PrefillKernels, StreamedLayer, Streamer};
@@ -101,7 +102,7 @@ impl Prompts {
         // The disk is far slower than the link, so the CPU could take nothing off it, and a wrong guess would be dear.
         let disk = host.is_on_disk().then_some((host, layer));
         streamer.expect(host.layers.get(layer + 1).filter(|_| disk.is_none()).map(next).transpose()?);
-        let mut on_cpu = |step: &HostStep, y: &mut [f32]| host.compute_on(threads, layer, step, y);
+        let mut on_cpu = |step: &HostStep, y: &mut [f32]| host.compute(threads, layer, step, Output::Tokens(y));
         let cpu = (cached.policy.sharing.is_some() && disk.is_none()).then_some(&mut on_cpu as CpuLayer);
         let (records, resident) = (&host.layers[layer], &cached.slots.resident(layer)?);
         let layer = StreamedLayer { kernels: &self.kinds[kind], records, resident, disk };

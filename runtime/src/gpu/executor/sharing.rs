@@ -11,7 +11,7 @@ use crate::gpu::handshake::{Capacity, Handshake, Request};
 use crate::gpu::host::Host;
 use crate::gpu::step::abi::Balance;
 use crate::gpu::step::{BATCH_CLASSES, StepKernels};
-use crate::{Options, Result, Wait};
+use crate::{Options, Result, Threads, Wait};
 
 /// Guesses that the split starts from: both sides' rates together in bytes per ns, the link's share of that,
 /// and what either side takes beyond its bytes.
@@ -49,7 +49,7 @@ impl Sharing {
             if let Some(cpus) = seat.take() {
                 bind_thread(&cpus);
             }
-            served.compute(layer, &step, Output::Routes(rows))
+            served.compute(Threads::default(), layer, &step, Output::Routes(rows))
         };
         let sharing = Self {
             handshake: Handshake::for_rows(kernels, capacity, hidden.collect(), wait, options.deadline(), compute)?,
