@@ -17,7 +17,8 @@ use crate::lent_pool::{LentPool, lend};
 use crate::team::{GgmlPool, openmp};
 use crate::{devices, guard, layers, lock, options, report, staging};
 
-const UNKNOWN_NODES: &str = "the graph has nodes in the expert block that ftgen does not compute, such as a LoRA's";
+const UNKNOWN_NODES: &str =
+    "the expert block lies partly on a GPU, or has nodes that ftgen does not compute, such as a LoRA's";
 const INSPECTED: &str = "a callback looks into the expert block";
 
 /// ggml's struct, and then ours.
@@ -149,7 +150,7 @@ impl State {
     /// A card's device also reads our host buffers, for the sake of the weights.
     fn lies_on_card(block: &Block) -> bool {
         let arrays = [block.x, block.ids, block.y].into_iter().chain(block.weights);
-        arrays.filter_map(|array| array.owner().buffer).all(|buffer| !buffer.is_host())
+        arrays.filter_map(|array| array.owner().buffer()).all(|buffer| !buffer.is_host())
     }
 
     fn step_on_card(&self, card: &Card, instance: &Instance, layer: usize, block: &Block) -> Result<()> {

@@ -80,7 +80,7 @@ pub fn is_ours(kind: BufferType) -> bool {
 }
 
 pub fn is_sealed(tensor: Node) -> bool {
-    tensor.buffer.is_some_and(|buffer| buffer.kind() == kinds().sealed)
+    tensor.buffer().is_some_and(|buffer| buffer.kind() == kinds().sealed)
 }
 
 pub fn memory_of(buffer: Buffer) -> Memory {
@@ -91,7 +91,7 @@ pub fn memory_of(buffer: Buffer) -> Memory {
 /// model's into these buffers, under longer names.
 pub fn is_expert_tensor(tensor: Node) -> bool {
     tensor.viewed.is_none()
-        && tensor.buffer.is_some_and(|buffer| is_ours(buffer.kind()))
+        && tensor.buffer().is_some_and(|buffer| is_ours(buffer.kind()))
         && tensor.name().rsplit_once("_exps.").is_some_and(|(_, suffix)| ["weight", "bias", "scale"].contains(&suffix))
 }
 

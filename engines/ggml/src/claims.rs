@@ -20,19 +20,19 @@ const MOST_STEPS_BACK: usize = 32;
 pub fn supports(card: Option<&Card>, node: Node) -> bool {
     let weights = node.operand("MUL_MAT_ID", 0).or(node.operand("ADD_ID", 1));
     if let Some(weights) =
-        weights.filter(|weights| weights.buffer.is_some_and(|buffer| is_ours(buffer.kind()) && buffer.is_stand_in()))
+        weights.filter(|weights| weights.buffer().is_some_and(|buffer| is_ours(buffer.kind()) && buffer.is_stand_in()))
     {
         return card.is_none() && wants(weights);
     }
     // A stand-in in our buffer type means that another model is about to be placed.
     if node.sources[0]
-        .and_then(|source| source.buffer)
+        .and_then(|source| source.buffer())
         .is_some_and(|buffer| is_ours(buffer.kind()) && buffer.is_stand_in())
     {
         layers::make_room_on_cards();
     }
     if node.is_view() {
-        return node.owner().buffer.is_some_and(|buffer| is_ours(buffer.kind()));
+        return node.owner().buffer().is_some_and(|buffer| is_ours(buffer.kind()));
     }
     // These follow their product, whose device the scheduler tries first.
     if repeated_scale(node.operand("GET_ROWS", 0).unwrap_or(node)).is_some() {
@@ -91,7 +91,7 @@ enum Dense {
 fn dense_device(input: Node) -> Dense {
     let before = |node: &Node| node.operand("MUL_MAT_ID", 1).or(node.sources[0]);
     let path = std::iter::successors(Some(input), before).take(MOST_STEPS_BACK);
-    let mut buffers = path.flat_map(|node| node.sources.into_iter().flatten()).filter_map(|source| source.buffer);
+    let mut buffers = path.flat_map(|node| node.sources.into_iter().flatten()).filter_map(|source| source.buffer());
     let Some(buffer) = buffers.find(|buffer| buffer.holds_weights() && !is_ours(buffer.kind())) else {
         return Dense::Host;
     };

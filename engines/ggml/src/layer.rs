@@ -96,7 +96,7 @@ impl Layer {
         }
         let stack = |&(role, product): &(&str, Product)| Stack {
             bytes: Bytes::of(product.weights),
-            memory: product.weights.buffer.map_or(Memory::Lent, memory_of),
+            memory: product.weights.buffer().map_or(Memory::Lent, memory_of),
             projections: match role {
                 "gate" => &[Projection::Gate],
                 "up" => &[Projection::Up],
@@ -109,7 +109,7 @@ impl Layer {
             tensors: tensors_of(block).map(|(.., tensor)| tensor.id()).collect(),
             activation,
             addresses: tensors_of(block).map(|(.., tensor)| tensor.data.get().addr()).collect(),
-            buffers: tensors_of(block).filter_map(|(.., tensor)| tensor.buffer).collect(),
+            buffers: tensors_of(block).filter_map(|(.., tensor)| tensor.buffer()).collect(),
             stacks: block.products.iter().map(stack).collect(),
             model: handover.finish()?,
             only_copy: Mutex::new(None),

@@ -4,15 +4,16 @@ use std::collections::HashMap;
 use std::sync::{Arc, LazyLock, Mutex};
 
 use crate::block::Block;
-use crate::buffers::is_expert_tensor;
+use crate::buffers::{is_expert_tensor, is_sealed};
 use crate::card::Card;
 use crate::ggml::{Buffer, Node};
 use crate::instance::Instance;
 use crate::layer::Layer;
+use crate::moved::Moved;
 use crate::repacked::{Repacked, may_suit};
 use crate::{lock, report};
 
-/// What is known of a product's weights.
+/// What is known of a product's weights, or of another of the experts' tensors that has moved.
 struct Entry {
     buffer: Buffer,
     layer: Option<Arc<Layer>>,
@@ -22,6 +23,7 @@ struct Entry {
     declined: bool,
     /// ggml's own layout of declined weights, once that has been tried.
     repacked: Option<Option<Arc<Repacked>>>,
+    moved: Option<Moved>,
 }
 
 /// By the tensor's id. Loading holds the lock, so a second context waits for the first one's layers.
@@ -60,13 +62,14 @@ pub fn standing(weights: Node) -> Standing {
 
 /// `None` in the dry runs of `--fit`, whose weights have no data, and whose buffers end without telling us.
 fn entry(entries: &mut HashMap<usize, Entry>, weights: Node) -> Option<&mut Entry> {
-    let buffer = weights.buffer.filter(|_| !weights.data.get().is_null())?;
+    let buffer = weights.buffer().filter(|_| !weights.data.get().is_null())?;
     Some(entries.entry(weights.id()).or_insert(Entry {
         buffer,
         layer: None,
         instance: None,
         declined: false,
         repacked: None,
+        moved: None,
     }))
 }
 
@@ -97,6 +100,16 @@ pub fn decline(nodes: &[Node], reason: &str) {
         nodes.iter().filter_map(|node| node.operand("MUL_MAT_ID", 0)).filter(|weights| is_expert_tensor(weights))
     {
         decline_weights(&mut entries, weights, reason);
+    }
+    for tensor in nodes.iter().flat_map(|node| node.sources).flatten().map(|source| source.owner()) {
+        if is_sealed(tensor)
+            && is_expert_tensor(tensor)
+            && let Some(entry) = entry(&mut entries, tensor)
+            && (entry.declined || !tensor.name().ends_with(".weight"))
+        {
+            // SAFETY: a declined layer has been restored for good. Biases and scales are neither given up nor restored.
+            entry.moved = unsafe { Moved::new(tensor) };
+        }
     }
 }
 

@@ -17,6 +17,7 @@ mod instance;
 mod layer;
 mod layers;
 mod lent_pool;
+mod moved;
 mod origin;
 mod packed_copy;
 mod repacked;

@@ -66,7 +66,7 @@ impl Origin {
     /// `None` unless a file has the tensor's very bytes, since another model's may have been open too.
     pub fn of(weights: Node, bytes: &[u8]) -> Option<Self> {
         let mut files = lock(&FILES);
-        let mut named = files.get_mut(&weights.buffer?)?.iter_mut().filter_map(|file| file.find(weights.name()));
+        let mut named = files.get_mut(&weights.buffer()?)?.iter_mut().filter_map(|file| file.find(weights.name()));
         named.find(|origin| origin.holds(bytes))
     }
 

@@ -9,7 +9,7 @@ use ftgen_core::os::memory::discard;
 use ftgen_runtime::memory;
 
 use crate::buffers::{Memory, is_sealed, memory_of};
-use crate::ggml::{Buffer, BufferType, Context, ContextParameters, Device, DeviceKind, Node, Tensor, api};
+use crate::ggml::{Buffer, BufferType, Context, ContextParameters, Device, DeviceKind, Node, Tensor, api, first_gpu};
 use crate::origin::Origin;
 use crate::{lock, report};
 
@@ -24,12 +24,12 @@ pub struct Repacked {
 
 /// With a GPU, llama.cpp keeps weights in a form that it can send there.
 pub fn is_usual() -> bool {
-    [DeviceKind::Gpu, DeviceKind::IntegratedGpu].iter().all(|&kind| (api().backend_dev_by_type)(kind).is_none())
+    first_gpu().is_none()
 }
 
 /// llama.cpp's copy can be given up if it is mapped, or if whoever else wants it has to ask us.
 pub fn may_suit(weights: Node) -> bool {
-    is_usual() && (is_sealed(weights) || weights.buffer.is_some_and(|buffer| memory_of(buffer) == Memory::MappedFile))
+    is_usual() && (is_sealed(weights) || weights.buffer().is_some_and(|buffer| memory_of(buffer) == Memory::MappedFile))
 }
 
 /// The CPU's buffer types that have layouts of their own.
@@ -47,7 +47,8 @@ impl Repacked {
     /// `None` if ggml has no layout for the product's weights, if the model is too large to leave its file, or if
     /// llama.cpp's copy could not be had again.
     pub fn new(product: Node, weights: Node) -> Option<Self> {
-        let added = if is_sealed(weights) { weights.bytes() } else { (api().backend_buffer_get_size)(weights.buffer?) };
+        let added =
+            if is_sealed(weights) { weights.bytes() } else { (api().backend_buffer_get_size)(weights.buffer()?) };
         if memory::available().is_some_and(|available| available < added as u64) {
             return None;
         }

@@ -28,7 +28,7 @@ pub fn tensors(ids: Node, card: Option<&Card>) -> Vec<MemoryTensor> {
 
 /// The CPU's repacking buffers cannot give their tensors back.
 fn is_readable_weight(node: Node, card: Option<&Card>) -> bool {
-    let Some(buffer) = node.buffer.filter(|buffer| buffer.holds_weights() && node.viewed.is_none()) else {
+    let Some(buffer) = node.buffer().filter(|buffer| buffer.holds_weights() && node.viewed.is_none()) else {
         return false;
     };
     let is_on_card = card.is_some_and(|card| (api().backend_buft_get_device)(buffer.kind()) == Some(card.ggml_device));

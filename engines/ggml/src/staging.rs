@@ -15,7 +15,7 @@ pub fn on_host(graph: Graph, compute: impl FnOnce() -> Status) -> Status {
     let mut tensors: Vec<Node> = Vec::new();
     for node in graph.nodes().iter().filter(|node| !node.is_view()) {
         for tensor in node.sources.into_iter().flatten().chain([*node]) {
-            let on_card = tensor.owner().buffer.is_some_and(|buffer| !buffer.is_host() && !is_ours(buffer.kind()));
+            let on_card = tensor.owner().buffer().is_some_and(|buffer| !buffer.is_host() && !is_ours(buffer.kind()));
             if on_card && !tensors.contains(&tensor) {
                 tensors.push(tensor);
             }

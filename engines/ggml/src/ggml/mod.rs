@@ -40,7 +40,7 @@ pub enum DeviceKind {
 pub type Status = c_int;
 pub const SUCCESS: Status = 0;
 pub const FAILED: Status = -1;
-const USAGE_WEIGHTS: c_int = 1;
+pub const USAGE_WEIGHTS: c_int = 1;
 
 #[repr(C)]
 pub struct ContextParameters {
@@ -97,6 +97,7 @@ functions! {
     backend_dev_by_type: extern "C" fn(DeviceKind) -> Option<Device>,
     backend_dev_backend_reg: extern "C" fn(Device) -> Registry,
     backend_dev_buffer_type: extern "C" fn(Device) -> BufferType,
+    backend_dev_host_buffer_type: extern "C" fn(Device) -> Option<BufferType>,
     backend_dev_supports_op: extern "C" fn(Device, &Tensor) -> bool,
     backend_dev_init: extern "C" fn(Device, Option<&c_char>) -> Option<Backend>,
     backend_cpu_buffer_type: extern "C" fn() -> BufferType,
@@ -108,8 +109,10 @@ functions! {
     backend_alloc_ctx_tensors_from_buft: extern "C" fn(Context, BufferType) -> Option<Buffer>,
     backend_buffer_free: unsafe extern "C" fn(Option<Buffer>),
     backend_buffer_get_type: extern "C" fn(Buffer) -> BufferType,
+    backend_buffer_get_base: extern "C" fn(Buffer) -> *mut u8,
     backend_buffer_get_size: extern "C" fn(Buffer) -> usize,
     backend_buffer_get_usage: extern "C" fn(Buffer) -> c_int,
+    backend_buffer_set_usage: extern "C" fn(Buffer, c_int),
     backend_get_device: extern "C" fn(Backend) -> Device,
     backend_synchronize: extern "C" fn(Backend),
     backend_graph_compute_async: extern "C" fn(Backend, Graph) -> Status,
@@ -173,6 +176,10 @@ pub fn has_cpu() -> bool {
     // SAFETY: this has always been its signature.
     let by_type = library().and_then(|library| unsafe { library.get::<ByType>("ggml_backend_dev_by_type") }.ok());
     by_type.is_some_and(|by_type| by_type(DeviceKind::Cpu).is_some())
+}
+
+pub fn first_gpu() -> Option<Device> {
+    [DeviceKind::Gpu, DeviceKind::IntegratedGpu].into_iter().find_map(|kind| (api().backend_dev_by_type)(kind))
 }
 
 impl Registry {

@@ -15,7 +15,7 @@ pub type Node = &'static Tensor;
 #[repr(C)]
 pub struct Tensor {
     kind: c_int,
-    pub buffer: Option<Buffer>,
+    buffer: Cell<Option<Buffer>>,
     /// Innermost dimension first.
     pub shape: [usize; 4],
     /// In bytes.
@@ -49,6 +49,18 @@ impl Tensor {
     /// Tells tensors apart after the call that brought them.
     pub fn id(&self) -> usize {
         std::ptr::from_ref(self).addr()
+    }
+
+    pub fn buffer(&self) -> Option<Buffer> {
+        self.buffer.get()
+    }
+
+    /// # Safety
+    ///
+    /// Its bytes are at `data`, which lies in the buffer, and stay there for as long as it is used.
+    pub unsafe fn move_to(&self, buffer: Buffer, data: *mut u8) {
+        self.data.set(data);
+        self.buffer.set(Some(buffer));
     }
 
     pub fn name(&self) -> &str {
