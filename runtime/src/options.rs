@@ -7,6 +7,7 @@ use ftgen_core::{Precision, named_enum};
 use serde::{Deserialize, Serialize};
 
 use crate::gpu::driver::Device;
+use crate::gpu::prefill::Streamer;
 
 named_enum! {
     /// Where experts are kept and computed.
@@ -121,6 +122,10 @@ pub struct Options {
     /// GPU memory for longer batches, which run in as many chunks as it takes; by default up to 1 GiB. With 0, they
     /// go through the decode kernels.
     pub workspace_bytes: Option<usize>,
+    /// GPU memory through which a longer batch's experts come from the host.
+    #[doc(hidden)]
+    #[serde(skip)]
+    pub staging_bytes: usize,
     /// The GPU cache's policy.
     pub policy: Policy,
     /// The GPU cache's pools.
@@ -187,6 +192,7 @@ impl Default for Options {
             max_decode_tokens: 64,
             tuned_decode_tokens: false,
             workspace_bytes: None,
+            staging_bytes: Streamer::STAGING_BYTES,
             policy: Policy::Decayed,
             pools: Pools::PerLayout,
             usage: None,

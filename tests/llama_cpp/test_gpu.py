@@ -1,11 +1,8 @@
 """The plug-in beside ggml-cuda, against the same llama.cpp without it. `docs/testing.md` says how to run these."""
 
-import json
-
 import numpy as np
 import pytest
-from conftest import FTGEN, RUNS, SHAPES, TINY, assert_like_stock, assert_served, error_of, models, prefix_of
-from server import serve
+from conftest import RUNS, SHAPES, TINY, assert_like_stock, assert_served, error_of
 
 STEPS = TINY.layers * (4 + 24 + 8)
 FEW_SLOTS = ["--slots", "12"]
@@ -67,6 +64,15 @@ def test_a_lora_a_callback_and_llama_cpps_own_cache(llama, tiny, mmap):
     both(llama, tiny["plain"], cache_mib=3, mmap=mmap)
 
 
+@pytest.mark.parametrize("mmap", [1, 0])
+@pytest.mark.parametrize("shape", ["biased", "scaled"])
+def test_declined_layers_run_where_stock_runs_them(llama, tiny, shape, mmap):
+    """The GPU rounds otherwise than the CPU, so the bits tell who has computed the prompt."""
+    commands = ["run 1 1", "run 100 2", "run 1 4", "reload", "run 1 1"]
+    ours, stock = both(llama, tiny[shape], commands, callback=1, mmap=mmap)
+    assert np.array_equal(ours.logits[1], stock.logits[1]) and np.array_equal(ours.logits[2], stock.logits[2])
+
+
 def test_contexts_share_a_model_that_can_be_loaded_again(llama, tiny):
     commands = ["run 1 24", "context", "run 1 24", "reload", "context", "run 1 24"]
     ours = llama("cuda", tiny["plain"], commands, FEW_SLOTS, cpu_moe=1)
@@ -99,25 +105,6 @@ def test_two_cards_share_one_instance(llama, tiny):
     assert_served(ours, STEPS)
     (instance,) = ours.report["instances"]
     assert [len(gpu["layers"]) for gpu in (instance["gpu"], *instance["other_gpus"])] == [2, 1]
-
-
-def test_the_server_gives_stocks_probabilities_for_several_prompts_at_once(tmp_path):
-    model = models.write(tmp_path / "model.gguf", TINY, with_words=True)
-    command = [prefix_of("cuda") / "lib/llama-server", "-m", model, "--cpu-moe", "-np", "3", "-c", "1536", "-t", "4"]
-    prompts = [list(range(first, first + size)) for first, size in [(3, 2), (9, 20), (50, 300), (7, 5), (99, 70)]]
-    requests = [dict(prompt=prompt, n_predict=30, n_probs=1, ignore_eos=True) for prompt in prompts]
-    wrappers = [FTGEN, "exec", "--report", tmp_path / "report", "--"], []
-    ours, stock = (serve([*wrapper, *command], "completion", requests) for wrapper in wrappers)
-    differences = []
-    for answers in zip(ours, stock, strict=True):
-        # Once a near tie has gone the other way, the two texts part.
-        for got, want in zip(*(answer["completion_probabilities"] for answer in answers), strict=True):
-            if got["id"] != want["id"]:
-                break
-            differences.append(abs(got["logprob"] - want["logprob"]))
-    assert len(differences) >= 20 and np.median(differences) < 0.05, differences
-    report = json.loads((tmp_path / "report").read_text())
-    assert not report["declined"] and report["instances"][0]["gpu"]["total"]["calls"] > 30
 
 
 def test_experts_on_disk(llama, tiny, tmp_path):

@@ -11,7 +11,6 @@
 //! them in place; the scheduler tells types by their address, so it keeps the block in one split of ours.
 
 use std::ffi::CString;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{LazyLock, Mutex, OnceLock};
 
 use ftgen::{Backend as Mode, Error, Result};
@@ -29,7 +28,6 @@ pub struct Card {
     pub results: BufferType,
     /// Opened by the first step, so that an idle card gets no context.
     lane: OnceLock<Result<Lane, String>>,
-    refused: AtomicBool,
 }
 
 /// The stream of all contexts' steps on a card.
@@ -66,23 +64,7 @@ impl Card {
         table.0[..words].copy_from_slice(unsafe { std::slice::from_raw_parts(original.0.as_ptr(), words) });
         table.0[1] = allocate as *const () as usize;
         let name = CString::new(format!("FTGEN_CUDA{number}")).expect("it has no NUL");
-        Self {
-            number,
-            name,
-            ggml_device,
-            results: BufferType(table.leak()),
-            lane: OnceLock::new(),
-            refused: AtomicBool::new(false),
-        }
-    }
-
-    pub fn is_usable(&self) -> bool {
-        !self.refused.load(Ordering::Relaxed)
-    }
-
-    /// Sends later graphs' blocks to the host.
-    pub fn refuse(&self) {
-        self.refused.store(true, Ordering::Relaxed);
+        Self { number, name, ggml_device, results: BufferType(table.leak()), lane: OnceLock::new() }
     }
 
     pub fn lane(&self) -> Result<&Lane> {

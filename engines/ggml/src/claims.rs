@@ -40,14 +40,25 @@ pub fn supports(card: Option<&Card>, node: Node) -> bool {
     }
     let Some(product) = product_behind(summed(node).map_or(node, |(rows, _)| rows)) else { return false };
     let (Some(weights), Some(input)) = (product.sources[0], product.sources[1]) else { return false };
+    // The dry runs of `--fit` have no data. They must find the room that ggml needs for a layer that is left to it.
+    if weights.data.get().is_null() {
+        return false;
+    }
     match (layers::standing(weights), dense_device(input)) {
         // Others would have to copy sealed weights at every step.
         (Standing::Declined { may_be_repacked }, _) => {
             card.is_none() && node == product && (is_sealed(weights) || may_be_repacked)
         }
-        (_, Dense::Card(own)) => card.is_some_and(|card| std::ptr::eq(card, own)),
-        (Standing::Faster { up_to_tokens }, Dense::OtherGpu) if !is_sealed(weights) => {
-            card.is_none() && product.shape[2] <= up_to_tokens
+        (Standing::Open, Dense::Card(own)) => card.is_some_and(|card| std::ptr::eq(card, own)),
+        (Standing::OnHost { faster_up_to_tokens }, Dense::Card(_) | Dense::OtherGpu)
+            if product.shape[2] > faster_up_to_tokens =>
+        {
+            if is_sealed(weights) {
+                report::note(
+                    "long prompts may be faster if the model is mapped, since the GPU can then take them".into(),
+                );
+            }
+            card.is_none() && is_sealed(weights)
         }
         _ => card.is_none(),
     }
@@ -96,7 +107,7 @@ fn dense_device(input: Node) -> Dense {
         return Dense::Host;
     };
     let device = (api().backend_buft_get_device)(buffer.kind());
-    match card::all().iter().find(|card| Some(card.ggml_device) == device && card.is_usable()) {
+    match card::all().iter().find(|card| Some(card.ggml_device) == device) {
         _ if buffer.is_host() || device == (api().backend_dev_by_type)(DeviceKind::Cpu) => Dense::Host,
         Some(card) => Dense::Card(card),
         None => Dense::OtherGpu,

@@ -18,14 +18,10 @@ use crate::block::Block;
 use crate::card::{self, Card};
 use crate::ggml::Node;
 use crate::layer::Layer;
-use crate::{lock, options, packed_copy, report, router, team};
+use crate::{lock, options, packed_copy, report, room, router, team};
 
-/// What stays free on a card, as under llama.cpp's own `--fit`: ggml-cuda's pool grows with batches and contexts.
-const RESERVE_BYTES: usize = 1 << 30;
 /// llama.cpp warms a model up with fewer tokens, and may load a draft model after that.
 const WARM_UP_TOKENS: usize = 8;
-/// Runs a batch of 2,048 tokens of most models as one chunk.
-const WORKSPACE_BYTES: usize = 512 << 20;
 /// Bytes a second at which a GPU is sent weights that are not pinned.
 const PAGEABLE_RATE: f64 = 10e9;
 /// From here on, a batch takes the CPU a time in proportion to its tokens.
@@ -74,7 +70,7 @@ impl Plan {
             (_, Backend::Auto) => Backend::Hybrid,
             (_, asked) => asked,
         };
-        options.workspace_bytes.get_or_insert(WORKSPACE_BYTES);
+        room::size_buffers(&mut options, cards)?;
         let mut setup = Setup::choose_on(open, &geometry, &options, None)?;
         let bundle =
             ftgen_codegen::build_bundle(&setup.keys(), ftgen::kernels::tuned_schedules(&options, device.as_ref())?)?;
@@ -155,7 +151,6 @@ impl Instance {
                 return Err(error);
             }
             report::note(format!("the experts do not use the GPU: {error}"));
-            cards.iter().for_each(|card| card.refuse());
             attempt(&[])
         });
         let instance = match loaded {
@@ -186,6 +181,10 @@ impl Instance {
 
     pub fn has_on(&self, layer: usize, card: &Card) -> bool {
         self.cards.get(layer).is_some_and(|own| own.number == card.number)
+    }
+
+    pub fn is_on_host(&self) -> bool {
+        self.cards.is_empty()
     }
 
     pub fn faster_up_to_tokens(&self) -> usize {
@@ -292,9 +291,11 @@ impl State {
             return Ok(());
         }
         for gpu in self.experts.cards()?.all()? {
-            let room = gpu.device().free_bytes()?.saturating_sub(options().reserve_bytes.unwrap_or(RESERVE_BYTES));
+            let room = room::for_cache(gpu.device().free_bytes()?);
             if room == 0 {
-                report::note("llama.cpp has left no GPU memory for a cache of experts; give it --cpu-moe".into());
+                report::note(
+                    "llama.cpp has left no GPU memory for a cache of experts; --cpu-moe would leave some".into(),
+                );
             }
             if let Err(error) = gpu.resize(CacheSize::Bytes(room)) {
                 report::note(format!("the GPU cache did not grow: {error}"));

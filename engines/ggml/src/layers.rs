@@ -37,15 +37,12 @@ pub struct Seen {
 }
 
 pub enum Standing {
-    Unknown,
+    /// Not loaded yet, or loaded for cards.
+    Open,
     /// If its products may have a better layout, they are to pass through our hands.
-    Declined {
-        may_be_repacked: bool,
-    },
+    Declined { may_be_repacked: bool },
     /// A GPU that has to be sent the weights is slower up to this batch.
-    Faster {
-        up_to_tokens: usize,
-    },
+    OnHost { faster_up_to_tokens: usize },
 }
 
 pub fn standing(weights: Node) -> Standing {
@@ -53,10 +50,10 @@ pub fn standing(weights: Node) -> Standing {
         Some(Entry { declined: true, repacked, .. }) => {
             Standing::Declined { may_be_repacked: !matches!(repacked, Some(None)) && may_suit(weights) }
         }
-        Some(Entry { instance: Some((instance, _)), .. }) => {
-            Standing::Faster { up_to_tokens: instance.faster_up_to_tokens() }
+        Some(Entry { instance: Some((instance, _)), .. }) if instance.is_on_host() => {
+            Standing::OnHost { faster_up_to_tokens: instance.faster_up_to_tokens() }
         }
-        _ => Standing::Unknown,
+        _ => Standing::Open,
     }
 }
 
@@ -120,6 +117,8 @@ fn decline_weights(entries: &mut HashMap<usize, Entry>, weights: Node, reason: &
         Some(layer) => decline_layer(entries, &layer, reason),
         None => report::decline(weights.name(), reason),
     }
+    // ggml will send these weights to the card for a long batch.
+    make_room(entries);
 }
 
 fn decline_layer(entries: &mut HashMap<usize, Entry>, layer: &Arc<Layer>, reason: &str) {
@@ -177,7 +176,11 @@ pub fn forget(buffer: Buffer) {
 
 /// llama.cpp is about to place a model or a context, which may need the memory that the caches have taken.
 pub fn make_room_on_cards() {
-    for (instance, _) in lock(&ENTRIES).values().filter_map(|entry| entry.instance.as_ref()) {
+    make_room(&lock(&ENTRIES));
+}
+
+fn make_room(entries: &HashMap<usize, Entry>) {
+    for (instance, _) in entries.values().filter_map(|entry| entry.instance.as_ref()) {
         instance.make_room();
     }
 }

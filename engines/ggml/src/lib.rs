@@ -22,6 +22,7 @@ mod origin;
 mod packed_copy;
 mod repacked;
 mod report;
+mod room;
 mod router;
 mod staging;
 mod team;

@@ -61,9 +61,8 @@ impl Prompts {
         let workspace = device
             .allocate(bytes.min(MOST_WORKSPACE_BYTES))
             .map_err(|error| Error::Memory(format!("the workspace for long prompts does not fit: {error}")))?;
-        let staging = |records: &Arc<Records>| {
-            Streamer::STAGING_BYTES.min(2 * records.bytes().len()).max(2 * records.layout.bytes)
-        };
+        let staging =
+            |records: &Arc<Records>| options.staging_bytes.min(2 * records.bytes().len()).max(2 * records.layout.bytes);
         let streamer =
             streams.then(|| Streamer::new(device, layers.iter().map(staging).fold(0, usize::max))).transpose()?;
         Ok(Some(Self { kinds, workspace, streamer }))

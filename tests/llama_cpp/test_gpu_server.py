@@ -1,0 +1,90 @@
+"""llama-server with CUDA, in each of the ways that leave experts on the host, against itself without ftgen."""
+
+import json
+from dataclasses import replace
+from itertools import takewhile
+
+import numpy as np
+import pytest
+from conftest import FTGEN, TINY, models, prefix_of
+from server import serve
+
+PROMPTS = [list(range(first, first + size)) for first, size in [(3, 2), (9, 20), (50, 300), (7, 5), (99, 70)]]
+
+
+@pytest.fixture
+def model(tmp_path):
+    return models.write(tmp_path / "model.gguf", TINY, with_words=True)
+
+
+def both(model, *flags, **request):
+    """The answers to all the prompts at once, with ftgen and without, and ftgen's report."""
+    command, report = [prefix_of("cuda") / "lib/llama-server", "-m", model, *flags], model.with_suffix(".json")
+    requests = [dict(prompt=prompt, n_predict=30, ignore_eos=True, **request) for prompt in PROMPTS]
+    wrappers = [FTGEN, "exec", "--report", report, "--"], []
+    ours, stock = (serve([*wrapper, *command], "completion", requests) for wrapper in wrappers)
+    return ours, stock, json.loads(report.read_text())
+
+
+def assert_same_probabilities(ours, stock):
+    differences = []
+    for answers in zip(ours, stock, strict=True):
+        # Once a near tie has gone the other way, the two texts part.
+        for got, want in zip(*(answer["completion_probabilities"] for answer in answers), strict=True):
+            if got["id"] != want["id"]:
+                break
+            differences.append(abs(got["logprob"] - want["logprob"]))
+    assert len(differences) >= 20 and np.median(differences) < 0.05, differences
+
+
+@pytest.mark.parametrize(("flags", "layers"), [(["--cpu-moe"], TINY.layers), (["-ncmoe", "2"], 2)])
+def test_it_gives_stocks_probabilities_for_several_prompts_at_once(model, flags, layers):
+    ours, stock, report = both(model, *flags, "-np", "3", "-c", "1536", "-t", "4", n_probs=1)
+    assert_same_probabilities(ours, stock)
+    (gpu,) = (instance["gpu"] for instance in report["instances"])
+    assert not report["declined"] and len(gpu["layers"]) == layers
+    assert gpu["total"]["calls"] > 30 and sum(gpu["slots"]) == layers * TINY.experts
+
+
+def test_a_draft_model_has_its_own_cache(model):
+    draft = ["-md", model, "--spec-type", "draft-simple", "--cpu-moe-draft"]
+    ours, stock, report = both(model, "--cpu-moe", *draft, return_tokens=True)
+    texts = [zip(got["tokens"], want["tokens"], strict=True) for got, want in zip(ours, stock, strict=True)]
+    assert sum(len(list(takewhile(lambda pair: pair[0] == pair[1], text))) for text in texts) >= 20
+    # The draft is the model itself.
+    drafted, accepted = (sum(answer["timings"][key] for answer in ours) for key in ("draft_n", "draft_n_accepted"))
+    assert accepted > 0.7 * drafted > 0
+    caches = [instance["gpu"] for instance in report["instances"]]
+    assert not report["declined"] and len(caches) == 2
+    assert all(gpu["total"]["calls"] > 20 and sum(gpu["slots"]) > 0 for gpu in caches)
+
+
+@pytest.fixture(scope="module")
+def too_large(tmp_path_factory):
+    """A model of 2.2 GiB, and a card that has room for about half of it. These tests need the card to themselves."""
+    prefix_of("cuda")
+    import torch
+
+    # CUDA and llama.cpp's margin take 1.6 GiB of what is left.
+    ballast = torch.empty(torch.cuda.mem_get_info()[0] - (2800 << 20), dtype=torch.uint8, device="cuda")
+    shape = replace(models.QWEN3_30B, layers=6, vocabulary=TINY.vocabulary)
+    yield models.write(tmp_path_factory.mktemp("large") / "model.gguf", shape, with_words=True)
+    del ballast
+    torch.cuda.empty_cache()
+
+
+@pytest.mark.parametrize("flags", [[], ["--load-mode", "none"]])
+def test_by_default_llama_cpp_fills_the_card_and_ftgen_serves_the_rest(too_large, flags):
+    ours, stock, report = both(too_large, *flags, n_probs=1)
+    assert_same_probabilities(ours, stock)
+    (gpu,) = (instance["gpu"] for instance in report["instances"])
+    assert 0 < len(gpu["layers"]) < 6 and gpu["total"]["calls"] > 30
+    # llama.cpp may put a part of one layer on the card.
+    assert len(report["declined"]) <= 1
+
+
+def test_a_card_that_is_full_to_the_brim_is_left_to_llama_cpp(too_large):
+    ours, stock, report = both(too_large, "--fit-target", "400", n_probs=1)
+    assert_same_probabilities(ours, stock)
+    assert report["steps"] > 30 and [instance["gpu"] for instance in report["instances"]] == [None]
+    assert any("do not use the GPU" in note for note in report["notes"])
