@@ -95,6 +95,12 @@ install_llama_cpp_packages() {
   done
 }
 
+# A Vulkan device that runs on the CPU.
+install_software_gpu() {
+  [ -z "$conda" ] || [ -e "$FTGEN_LLAMA_CPP/lavapipe" ] ||
+    "$conda" create --quiet --yes --prefix "$FTGEN_LLAMA_CPP/lavapipe" -c conda-forge mesa-lavapipe
+}
+
 install_tools() {
   mkdir -p "$tools"
   install_system_packages
