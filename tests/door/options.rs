@@ -39,7 +39,7 @@ fn float_weights_take_the_grouped_products_sooner_where_experts_are_few() {
         card.setup(&model(&[uniform(format)]), &options).options().max_decode_tokens
     };
     let untuned = r#"{"ignore_profile": true}"#;
-    assert_eq!(["bf16", "fp8_e4m3", "q4_k"].map(|format| switch(format, untuned)), [12, 8, 64]);
+    assert_eq!(["bf16", "fp8_e4m3", "q4_k"].map(|format| switch(format, untuned)), [8, 8, 64]);
     assert_eq!(switch("bf16", r#"{"ignore_profile": true, "reproducible": true}"#), 64);
     assert_eq!(switch("bf16", r#"{"max_decode_tokens": 64}"#), 64);
 }

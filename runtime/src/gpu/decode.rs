@@ -3,7 +3,7 @@
 
 pub use ftgen_core::abi::decode::*;
 use ftgen_core::target::MatrixUnit;
-use ftgen_formats::{BLOCK, Codes, Float, LayerSpec, limits};
+use ftgen_formats::{BLOCK, LayerSpec, limits};
 
 use super::driver::{Buffer, Device, DeviceInfo, Function, Launch, Stream};
 use crate::bundle::{Family, Problem};
@@ -183,8 +183,7 @@ pub fn usual_decode_tokens(layer: &LayerSpec, device: &Device) -> Option<usize> 
     const FEWEST: usize = 8;
     let has_products = device.info().target.row().matrix_unit >= MatrixUnit::Warp;
     let is_float = layer.matrices().all(|(_, matrix)| matrix.format.is_float());
-    // These kernels widen FP8 weights anew for every few routes.
-    let is_fp8 = matches!(layer.up.format.codes, Codes::Float(Float::E4m3 | Float::E5m2));
-    let routes = if is_fp8 { 3 * layer.experts / 2 } else { 4 * layer.experts };
+    // These kernels read an expert anew for every few routes.
+    let routes = 3 * layer.experts / 2;
     (has_products && is_float).then_some((routes / layer.top_k).max(FEWEST))
 }
