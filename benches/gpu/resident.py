@@ -45,8 +45,8 @@ from vllm.model_executor.layers.fused_moe import override_config
 from vllm_peer import as_a_worker, humming, marlin, triton_tilings, vllm_triton
 
 GEOMETRIES = SHAPES[:2]
-# Closest around the switch from the decode kernels to the GEMM.
-FTGEN_TOKENS = (1, 2, 4, 8, 16, 32, 48, 64, 65, 96, 128, 256, 512, 1024, 2048, 4096)
+# For ftgen's curve. They are closest around the switch from the decode kernels to the GEMM.
+MORE_TOKENS = (2, 4, 16, 24, 32, 48, 65, 96, 128, 256, 1024, 2048)
 QUANTIZED = ("int4_sym", "nvfp4", "mxfp4", "fp8_block")
 Part = tuple[str, Callable[[], None]]
 
@@ -124,7 +124,9 @@ def shared_lock(path: str) -> int:
 def measure(engine: Engine, fmt: str, shape: Shape) -> None:
     # Parts make their weights side by side, and free them together, since that uses the GPU too.
     weights, gpu = shared_lock(os.path.dirname(os.path.abspath(__file__))), shared_lock(__file__)
-    cases = list(itertools.product(engine.routes, FTGEN_TOKENS if engine.options else PEER_TOKENS))
+    # A card that has just drawn much power lowers its clock, so all engines meet the same cases in the same order.
+    cases = list(itertools.product(engine.routes, PEER_TOKENS))
+    cases += itertools.product(engine.routes, MORE_TOKENS if engine.options else ())
     with torch.device("cuda"):
         graphs = [steps_of(shape, tokens, routes) for routes, tokens in cases]
     if engine.options:
@@ -134,7 +136,7 @@ def measure(engine: Engine, fmt: str, shape: Shape) -> None:
             layers = [random_weights(shape, fmt) for _ in range(WEIGHT_COPIES)]
             answers = answers_to([steps[0] for steps in graphs], layers[0])
         copies = [engine.build(layer) for layer in layers]
-    copies[0](*graphs[-1][0])  # grows every scratch buffer to its full size
+    copies[0](*graphs[len(PEER_TOKENS) - 1][0])  # grows every scratch buffer to its full size
     torch.cuda.synchronize()
     fcntl.flock(gpu, fcntl.LOCK_EX)
     for number, ((routes, tokens), steps) in enumerate(zip(cases, graphs, strict=True)):

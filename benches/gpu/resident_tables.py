@@ -56,6 +56,7 @@ def plot(rows: list[Row], picture: Path) -> None:
 
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "", "font.size": 9})
     ours = [row for row in rows if "us" in row and (row["engine"], row["routes"]) == ("ftgen", "uniform")]
+    ours.sort(key=lambda row: (row["format"], row["inputs"], row["tokens"]))
     shapes = sorted({tuple(row["shape"]) for row in ours})
     figure, panels = plt.subplots(1, len(shapes), figsize=(5 * len(shapes), 4), squeeze=False, layout="constrained")
     for panel, shape in zip(panels[0], shapes, strict=True):
