@@ -4,13 +4,13 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use ftgen::measure::CpuHook;
-use ftgen::{Backend, DeviceArray, Dtype, Experts, Options, Step, Threads};
+use ftgen::{Backend, DeviceArray, Dtype, Experts, Options, Precision, Step, Threads};
 use ftgen_formats::LayerSpec;
 use ftgen_runtime::cpu::CpuExecutor;
 use ftgen_runtime::gpu::GpuExecutor;
 use ftgen_runtime::gpu::driver::Stream;
 use ftgen_runtime::gpu::host::Host;
-use ftgen_runtime::reference::Sample;
+use ftgen_runtime::reference::{Accuracy, Sample};
 use ftgen_testkit::gpu::{Card, Faults, on_cards};
 use ftgen_testkit::layers::{assert_same_bits, model};
 
@@ -163,5 +163,32 @@ on_cards! {
         let expected = outputs(&[2, 1, 0]);
         assert_same_bits(&outputs(&[0, 1, 2]), &expected, "in order");
         assert_same_bits(&outputs(&[0, 0, 1, 0, 2, 1, 2]), &expected, "to and fro");
+    }
+}
+
+on_cards! {
+    [cuda_emulated = "sm_90"]
+    fn short_steps_can_run_on_the_engines_threads_too(card: &Card) {
+        let (layer, calls) = (small_layer(), AtomicUsize::new(0));
+        let team = |_: usize, job: &(dyn Fn() + Sync)| {
+            calls.fetch_add(1, Ordering::Relaxed);
+            job();
+        };
+        let stream_every_step = |experts: &mut Experts| experts.cards().unwrap().all().unwrap()[0].stream_every_step();
+        assert!(!stream_every_step(&mut load(card, &layer, Backend::Offload, 4)));
+        for (slots, tokens) in [(0, 1), (4, 1), (4, 3)] {
+            let (mut experts, engine) = (load(card, &layer, Backend::Hybrid, slots), Engine::new(card, &layer, tokens));
+            let sample = Sample::new(&layer, tokens, 1);
+            let expected = forward(&mut load(card, &layer, Backend::Gpu, 0), &sample);
+            assert!(stream_every_step(&mut experts));
+            let mut step = Step::from(engine.step);
+            step.threads = Threads::of(&team, 2);
+            engine.load(&sample);
+            enqueue(&mut experts, &step, &engine.stream).unwrap();
+            let errors = Accuracy::of(&engine.output(), &Vec::from_iter(expected.into_iter().map(f64::from)), layer.hidden);
+            assert!(errors.meets(Precision::Fast), "{slots} slots, {tokens} tokens: {errors:?}");
+            assert_eq!(experts.report().unwrap().gpu.unwrap().total.calls, 0, "our own threads were not asked");
+        }
+        assert!(calls.load(Ordering::Relaxed) > 0);
     }
 }

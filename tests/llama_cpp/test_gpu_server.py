@@ -6,7 +6,7 @@ from itertools import takewhile
 
 import numpy as np
 import pytest
-from conftest import FTGEN, TINY, models, prefix_of
+from conftest import ENVIRONMENT, FTGEN, TINY, models, prefix_of
 from server import serve
 
 PROMPTS = [list(range(first, first + size)) for first, size in [(3, 2), (9, 20), (50, 300), (7, 5), (99, 70)]]
@@ -22,7 +22,7 @@ def both(model, *flags, **request):
     command, report = [prefix_of("cuda") / "lib/llama-server", "-m", model, *flags], model.with_suffix(".json")
     requests = [dict(prompt=prompt, n_predict=30, ignore_eos=True, **request) for prompt in PROMPTS]
     wrappers = [FTGEN, "exec", "--report", report, "--"], []
-    ours, stock = (serve([*wrapper, *command], "completion", requests) for wrapper in wrappers)
+    ours, stock = (serve([*wrapper, *command], ENVIRONMENT, "completion", requests) for wrapper in wrappers)
     return ours, stock, json.loads(report.read_text())
 
 
@@ -42,8 +42,14 @@ def test_it_gives_stocks_probabilities_for_several_prompts_at_once(model, flags,
     ours, stock, report = both(model, *flags, "-np", "3", "-c", "1536", "-t", "4", n_probs=1)
     assert_same_probabilities(ours, stock)
     (gpu,) = (instance["gpu"] for instance in report["instances"])
-    assert not report["declined"] and len(gpu["layers"]) == layers
+    assert not report["declined"] and not report["notes"] and len(gpu["layers"]) == layers
     assert gpu["total"]["calls"] > 30 and sum(gpu["slots"]) == layers * TINY.experts
+
+
+def test_with_attention_on_the_cpu_the_experts_use_the_same_threads(model):
+    ours, stock, report = both(model, "--cpu-moe", "--no-kv-offload", "-t", "4", n_probs=1)
+    assert_same_probabilities(ours, stock)
+    assert report["steps"] > 30 and any("take turns" in note for note in report["notes"])
 
 
 def test_a_draft_model_has_its_own_cache(model):
@@ -78,9 +84,9 @@ def test_by_default_llama_cpp_fills_the_card_and_ftgen_serves_the_rest(too_large
     ours, stock, report = both(too_large, *flags, n_probs=1)
     assert_same_probabilities(ours, stock)
     (gpu,) = (instance["gpu"] for instance in report["instances"])
-    assert 0 < len(gpu["layers"]) < 6 and gpu["total"]["calls"] > 30
-    # llama.cpp may put a part of one layer on the card.
-    assert len(report["declined"]) <= 1
+    assert 0 < len(gpu["layers"]) < 6 and report["steps"] > 30
+    # llama.cpp may put a part of one layer on the card, and then computes the rest of it on the CPU.
+    assert len(report["declined"]) == any("take turns" in note for note in report["notes"])
 
 
 def test_a_card_that_is_full_to_the_brim_is_left_to_llama_cpp(too_large):

@@ -39,7 +39,9 @@ def test_the_server_answers_several_chats_at_once(tools, granite, tmp_path, with
     command += ["-md", granite, "--spec-type", "draft-simple", "--no-mmap"] if with_draft else []
     capitals = {"France": "Paris", "Japan": "Tokyo", "Italy": "Rome"}
     questions = [[dict(role="user", content=f"What is the capital of {land}?")] for land in capitals]
-    replies = serve(command, "v1/chat/completions", [dict(messages=own, max_tokens=12) for own in questions])
+    replies = serve(
+        command, ENVIRONMENT, "v1/chat/completions", [dict(messages=own, max_tokens=12) for own in questions]
+    )
     answers = [reply["choices"][0]["message"]["content"] for reply in replies]
     assert all(city in answer for city, answer in zip(capitals.values(), answers, strict=True)), answers
     report = json.loads((tmp_path / "report").read_text())

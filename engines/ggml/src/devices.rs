@@ -7,7 +7,7 @@ use std::sync::OnceLock;
 
 use crate::card::{self, Card};
 use crate::ggml::{Backend, BufferType, Device, DeviceKind, Layout, Node, Registry, Table, api, layout};
-use crate::{backend, buffers, claims, guard, layers, team};
+use crate::{backend, buffers, claims, guard, layers, rivals, team};
 
 /// `struct ggml_backend_dev_props`. Older versions have padding in the place of the last member.
 #[repr(C)]
@@ -125,7 +125,10 @@ extern "C" fn buffer_type(device: Device) -> BufferType {
 }
 
 extern "C" fn supports_node(device: Device, node: Node) -> bool {
-    guard(false, || claims::supports(card_of(device), node))
+    guard(false, || {
+        rivals::notice(node);
+        claims::supports(card_of(device), node)
+    })
 }
 
 /// An input in a type that is not supported comes to `backend::copy_input`, with the backend that made it. That is how

@@ -18,7 +18,7 @@ use crate::block::Block;
 use crate::card::{self, Card};
 use crate::ggml::Node;
 use crate::layer::Layer;
-use crate::{lock, options, packed_copy, report, room, router, team};
+use crate::{lock, options, packed_copy, report, rivals, room, router, team};
 
 /// llama.cpp warms a model up with fewer tokens, and may load a draft model after that.
 const WARM_UP_TOKENS: usize = 8;
@@ -40,6 +40,8 @@ struct State {
     tokens_until_growth: Option<usize>,
     /// Whether the cache's size is ours to choose.
     elastic: bool,
+    /// Whether decoding has been moved to ggml's threads.
+    borrows_team: bool,
     /// For each layer, whether its router is yet to be looked for.
     lacks_router: Vec<bool>,
     /// The weights of blocks that have none, on the host and on each card, by its number.
@@ -99,6 +101,7 @@ impl Plan {
             experts,
             tokens_until_growth,
             elastic,
+            borrows_team: false,
             lacks_router,
             ones: Vec::new(),
             ones_on_cards: HashMap::new(),
@@ -232,6 +235,9 @@ impl Instance {
     ) -> Result<()> {
         let mut state = lock(&self.state);
         state.grow_caches(block.tokens())?;
+        if rivals::team_is_busy() && !state.borrows_team {
+            state.borrow_team()?;
+        }
         let ones = state.ones_on_card(block, self.cards[layer].number, stream)?;
         for mut step in steps(block, address, ones) {
             step.threads = threads;
@@ -282,6 +288,18 @@ impl State {
             self.ones_on_cards.insert(card, stream.device().upload(&self.ones)?);
         }
         Ok(self.ones_on_cards.get(&card).map_or(0, Buffer::ptr))
+    }
+
+    fn borrow_team(&mut self) -> Result<()> {
+        self.borrows_team = true;
+        for gpu in self.experts.cards()?.all()? {
+            if gpu.stream_every_step() {
+                report::note(
+                    "llama.cpp computes a part of the model on the CPU, so the experts take turns with it there".into(),
+                );
+            }
+        }
+        Ok(())
     }
 
     fn grow_caches(&mut self, tokens: usize) -> Result<()> {

@@ -11,7 +11,7 @@ use crate::instance::Instance;
 use crate::layer::Layer;
 use crate::moved::Moved;
 use crate::repacked::{Repacked, may_suit};
-use crate::{lock, report};
+use crate::{lock, report, rivals};
 
 /// What is known of a product's weights, or of another of the experts' tensors that has moved.
 struct Entry {
@@ -171,7 +171,11 @@ pub fn forget(buffer: Buffer) {
     let uses_it = |entry: &Entry| {
         entry.buffer == buffer || entry.layer.as_ref().is_some_and(|layer| layer.buffers.contains(&buffer))
     };
-    lock(&ENTRIES).retain(|_, entry| !uses_it(entry));
+    let mut entries = lock(&ENTRIES);
+    entries.retain(|_, entry| !uses_it(entry));
+    if entries.is_empty() {
+        rivals::forget();
+    }
 }
 
 /// llama.cpp is about to place a model or a context, which may need the memory that the caches have taken.

@@ -22,6 +22,7 @@ mod origin;
 mod packed_copy;
 mod repacked;
 mod report;
+mod rivals;
 mod room;
 mod router;
 mod staging;

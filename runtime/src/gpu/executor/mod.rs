@@ -324,6 +324,18 @@ impl GpuExecutor {
         self.cached()?.slots.resize(size)
     }
 
+    /// From now on, runs even the shortest steps as prompts, whose share for the CPU is computed on the caller's threads.
+    /// Our own then sleep, and the cache stays as it is. Returns false, and changes nothing, if prompts have no such share.
+    #[doc(hidden)]
+    pub fn stream_every_step(&mut self) -> bool {
+        let is_hybrid = matches!(&self.weights, Weights::Cached(cached) if cached.policy.sharing.is_some());
+        let suits = is_hybrid && self.prompts.is_some() && !self.host.is_on_disk();
+        if suits {
+            self.max_decode_tokens = 0;
+        }
+        suits
+    }
+
     /// How often each layer's experts have been routed to, for [`Options::usage`].
     pub fn uses(&mut self) -> Result<Vec<Vec<u64>>> {
         self.cached()?.slots.uses()

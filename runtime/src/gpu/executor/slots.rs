@@ -82,6 +82,9 @@ impl Slots {
     /// For each of a layer's owned experts, its record's address on the card, or 0. No step may be running.
     pub fn resident(&self, layer: usize) -> Result<Vec<DevicePtr>> {
         let pool = self.cache.pool_of(layer);
+        if pool.slots == 0 {
+            return Ok(vec![0; self.host.layers[layer].owned.len()]);
+        }
         let address = |slot: i32| usize::try_from(slot).map_or(0, |slot| pool.records.at(slot * pool.record_bytes));
         Ok(self.cache.entries(layer)?.iter().map(|entry| address(entry.slot)).collect())
     }
