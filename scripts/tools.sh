@@ -57,7 +57,7 @@ build_llama_cpp() { # NAME OPENMP OPTIMIZATION TARGET...
   cmake -S "$checkout" -B "$checkout/build" -G Ninja --log-level=ERROR -DCMAKE_BUILD_TYPE=Release \
     -DCMAKE_CXX_FLAGS_RELEASE="$3 -DNDEBUG" -DCMAKE_BUILD_RPATH_USE_ORIGIN=ON \
     -DBUILD_SHARED_LIBS=ON -DGGML_BACKEND_DL=ON -DGGML_NATIVE=OFF -DLLAMA_OPENSSL=OFF \
-    -DLLAMA_BUILD_EXAMPLES=OFF -DLLAMA_BUILD_SERVER=OFF -DLLAMA_BUILD_APP=OFF -DGGML_OPENMP="$2"
+    -DLLAMA_BUILD_EXAMPLES=OFF -DLLAMA_BUILD_SERVER=OFF -DLLAMA_BUILD_APP=OFF -DGGML_RPC=ON -DGGML_OPENMP="$2"
   cmake --build "$checkout/build" --target "${@:4}" > "$checkout/log" || { tail -n 30 "$checkout/log"; return 1; }
   rm -rf "$to.part" && mkdir -p "$to.part/include"
   cp -a "$checkout/build/bin" "$to.part/lib"
@@ -76,7 +76,7 @@ install_llama_cpp_from_source() {
     rm -rf "$scratch"
   fi
   build_llama_cpp source ON -O0 llama
-  build_llama_cpp source-without-openmp OFF -O0 ggml-cpu
+  build_llama_cpp source-without-openmp OFF -O0 ggml-cpu ggml-rpc-server
 }
 
 # One writes a tiny model of each architecture. The other runs a real model, so the CPU's kernels are optimized.

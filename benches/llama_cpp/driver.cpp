@@ -31,7 +31,7 @@
 static std::map<std::string, double> settings = {
     {"threads", 2},   {"batch_threads", 0}, {"gpu_layers", 999}, {"cpu_moe", 0}, {"mmap", 1},
     {"cache_mib", 0}, {"cpu_share", 0},     {"callback", 0},     {"ubatch", 512}, {"warm_up", 0},
-    {"pool", 1},
+    {"pool", 1},      {"rpc_port", 0},
 };
 static llama_model *model;
 static std::vector<llama_context *> contexts;
@@ -68,6 +68,16 @@ static void attach_threads(llama_context *context, int threads) {
     auto *create = (decltype(ggml_threadpool_new) *)ggml_backend_reg_get_proc_address(cpu, "ggml_threadpool_new");
     auto parameters = ggml_threadpool_params_default(threads);
     llama_attach_threadpool(context, create(&parameters), nullptr);
+}
+
+// Older headers keep it private.
+extern "C" void ggml_backend_register(ggml_backend_reg_t);
+
+// llama.cpp takes the device of a ggml-rpc-server for a GPU.
+static void add_remote_device(int port) {
+    auto *add = ggml_backend_reg_get_proc_address(ggml_backend_reg_by_name("RPC"), "ggml_backend_rpc_add_server");
+    auto address = "127.0.0.1:" + std::to_string(port);
+    ggml_backend_register(((ggml_backend_reg_t (*)(const char *))add)(address.c_str()));
 }
 
 // Older versions route a warm-up to every expert.
@@ -186,6 +196,7 @@ int main(int count, char **arguments) {
     }
     llama_log_set([](ggml_log_level level, const char *text, void *) { if (level == GGML_LOG_LEVEL_ERROR) fputs(text, stderr); }, nullptr);
     llama_backend_init();
+    if (settings["rpc_port"]) add_remote_device(settings["rpc_port"]);
     load(arguments[1]);
 
     for (std::string line, command; std::getline(std::cin, line);) {

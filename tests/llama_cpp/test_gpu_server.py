@@ -17,9 +17,9 @@ def model(tmp_path):
     return models.write(tmp_path / "model.gguf", TINY, with_words=True)
 
 
-def both(model, *flags, **request):
+def both(model, *flags, build="cuda", **request):
     """The answers to all the prompts at once, with ftgen and without, and ftgen's report."""
-    command, report = [prefix_of("cuda") / "lib/llama-server", "-m", model, *flags], model.with_suffix(".json")
+    command, report = [prefix_of(build) / "lib/llama-server", "-m", model, *flags], model.with_suffix(".json")
     requests = [dict(prompt=prompt, n_predict=30, ignore_eos=True, **request) for prompt in PROMPTS]
     wrappers = [FTGEN, "exec", "--report", report, "--"], []
     ours, stock = (serve([*wrapper, *command], ENVIRONMENT, "completion", requests) for wrapper in wrappers)
@@ -50,6 +50,12 @@ def test_with_attention_on_the_cpu_the_experts_use_the_same_threads(model):
     ours, stock, report = both(model, "--cpu-moe", "--no-kv-offload", "-t", "4", n_probs=1)
     assert_same_probabilities(ours, stock)
     assert report["steps"] > 30 and any("take turns" in note for note in report["notes"])
+
+
+def test_a_build_without_openmp_keeps_its_experts(model):
+    ours, stock, report = both(model, "--cpu-moe", "-t", "4", build="cuda-without-openmp", n_probs=1)
+    assert_same_probabilities(ours, stock)
+    assert len(report["declined"]) == TINY.layers and not report["steps"]
 
 
 def test_a_draft_model_has_its_own_cache(model):

@@ -15,11 +15,13 @@ use crate::instance::Instance;
 use crate::layers::Seen;
 use crate::lent_pool::{LentPool, lend};
 use crate::team::{GgmlPool, openmp};
-use crate::{devices, guard, layers, lock, options, report, staging};
+use crate::{devices, guard, layers, lock, options, report, rivals, staging};
 
 const UNKNOWN_NODES: &str =
     "the expert block lies partly on a GPU, or has nodes that ftgen does not compute, such as a LoRA's";
 const INSPECTED: &str = "a callback looks into the expert block";
+const CROWDED: &str = "beside a GPU, the threads of a build without OpenMP would stall ftgen's; to use ftgen anyway, give \
+    it a --backend, and llama.cpp --poll 0";
 
 /// ggml's struct, and then ours.
 #[repr(C)]
@@ -132,6 +134,9 @@ impl State {
         if let (None, Some(pool)) = (openmp(), &self.pool) {
             lend(&mut self.lent_pool, pool.backend, self.threads);
         }
+        if !self.can_borrow_team() && options().backend == ftgen::Backend::Auto {
+            layers::decline(split.nodes(), CROWDED);
+        }
         let block = Block::read(split.nodes());
         let served = block.as_ref().and_then(|block| layers::serving(block, &lock(&self.seen), self.threads));
         let Some((block, (instance, layer))) = block.zip(served) else {
@@ -169,6 +174,11 @@ impl State {
             self.originals.get(&source.id()).inspect(|original| (api().backend_tensor_copy)(original, source));
         }
         staging::on_host(split, || compute(self))
+    }
+
+    /// ggml's own pool comes into reach with a block's input from the CPU. A long batch may come from a GPU before that.
+    fn can_borrow_team(&self) -> bool {
+        openmp().is_some() || self.pool.is_some() || (self.card.is_none() && rivals::has_layer_on_host())
     }
 
     fn team(&self) -> Threads<'_> {

@@ -1,5 +1,6 @@
-//! Whether ggml's OpenMP team works for every token. It then spins in between, and a pool of ours on the same cores
-//! makes decoding slower than stock's.
+//! Whether ggml's threads spin between its splits. A pool of ours on the same cores then makes decoding slower than
+//! stock's. An OpenMP team spins only if it works for every token. ggml's own pool always does, since even the look-up
+//! of a token's embedding wakes all of it.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -9,6 +10,7 @@ use crate::layers::{self, Standing};
 use crate::team;
 
 static TEAM_IS_BUSY: AtomicBool = AtomicBool::new(false);
+static HAS_LAYER_ON_HOST: AtomicBool = AtomicBool::new(false);
 
 pub fn team_is_busy() -> bool {
     TEAM_IS_BUSY.load(Ordering::Relaxed)
@@ -29,7 +31,17 @@ pub fn notice(node: Node) {
     }
 }
 
+/// Whether all of some layer is in host memory. The input of its experts then comes from the CPU, at least in decoding.
+pub fn has_layer_on_host() -> bool {
+    HAS_LAYER_ON_HOST.load(Ordering::Relaxed)
+}
+
+pub fn notice_layer_on_host() {
+    HAS_LAYER_ON_HOST.store(true, Ordering::Relaxed);
+}
+
 /// The last model has been unloaded.
 pub fn forget() {
     TEAM_IS_BUSY.store(false, Ordering::Relaxed);
+    HAS_LAYER_ON_HOST.store(false, Ordering::Relaxed);
 }
