@@ -15,6 +15,11 @@ from typing import Any
 LOOPBACK = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return int(free.getsockname()[1])
+
+
 def wait_until_ready(server: subprocess.Popen[bytes], address: str) -> None:
     for _ in range(600):
         if server.poll() is not None:
@@ -35,8 +40,7 @@ def serve(
     at_once: int | None = None,
 ) -> list[Any]:
     """Starts the server, sends it the requests, greedy by default, and returns its answers once it has ended well."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port()
     address = f"http://127.0.0.1:{port}"
 
     def ask(body: dict[str, Any]) -> Any:

@@ -7,6 +7,7 @@ from contextlib import suppress
 
 import pytest
 from conftest import ENVIRONMENT, TINY, assert_like_stock, assert_served, prefix_of
+from server import free_port
 
 BUILD = "source-without-openmp"
 RUNS = ["run 40 2", "run 1 8"]
@@ -14,8 +15,7 @@ RUNS = ["run 40 2", "run 1 8"]
 
 @pytest.fixture(scope="module")
 def port():
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port()
     command = [prefix_of(BUILD) / "lib/ggml-rpc-server", "--host", "127.0.0.1", "--port", str(port), "--threads", "1"]
     with subprocess.Popen(command, env=ENVIRONMENT, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
         while server.poll() is None:
