@@ -98,6 +98,22 @@ on_cards! {
 
 on_cards! {
     [cuda_emulated = "sm_90"]
+    fn it_looks_ahead_and_learns_while_taking_turns_with_the_engine(card: &Card) {
+        let spec = LayerSpec { experts: 40, top_k: 16, ..small_layer() };
+        // Six tokens are two chunks.
+        for (slots, tokens) in [(0, 1), (40, 1), (40, 6)] {
+            let mut routed = Routed::new(card, &spec, &options(Backend::Hybrid, slots));
+            assert!(routed.executor.take_turns().unwrap());
+            routed.run(6, tokens, true);
+            let (ahead, total) = (report(&routed.executor), routed.executor.report().unwrap().total);
+            assert!((slots > 0 || ahead.warmed > 20) && total.missing > total.fetched, "{ahead:?} {total:?}");
+            assert_eq!([ahead.fetched_early > 0.0, total.fetched > 0], [slots > 0; 2], "{ahead:?} {total:?}");
+        }
+    }
+}
+
+on_cards! {
+    [cuda_emulated = "sm_90"]
     fn it_stops_while_the_guesses_are_wrong_and_starts_again(card: &Card) {
         let spec = LayerSpec { experts: 64, ..small_layer() };
         let mut routed = Routed::new(card, &spec, &options(Backend::Offload, 12));

@@ -4,13 +4,13 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use ftgen::measure::CpuHook;
-use ftgen::{Backend, DeviceArray, Dtype, Experts, Options, Precision, Step, Threads};
+use ftgen::{Backend, DeviceArray, Dtype, Experts, Options, Step, Threads};
 use ftgen_formats::LayerSpec;
 use ftgen_runtime::cpu::CpuExecutor;
 use ftgen_runtime::gpu::GpuExecutor;
 use ftgen_runtime::gpu::driver::Stream;
 use ftgen_runtime::gpu::host::Host;
-use ftgen_runtime::reference::{Accuracy, Sample};
+use ftgen_runtime::reference::Sample;
 use ftgen_testkit::gpu::{Card, Faults, on_cards};
 use ftgen_testkit::layers::{assert_same_bits, model};
 
@@ -169,26 +169,29 @@ on_cards! {
 on_cards! {
     [cuda_emulated = "sm_90"]
     fn short_steps_can_run_on_the_engines_threads_too(card: &Card) {
-        let (layer, calls) = (small_layer(), AtomicUsize::new(0));
-        let team = |_: usize, job: &(dyn Fn() + Sync)| {
+        let (layer, calls, caller) = (small_layer(), AtomicUsize::new(0), std::thread::current().id());
+        let team = |threads: usize, job: &(dyn Fn() + Sync)| {
+            assert_eq!(std::thread::current().id(), caller);
             calls.fetch_add(1, Ordering::Relaxed);
-            job();
+            std::thread::scope(|scope| (0..threads).for_each(|_| drop(scope.spawn(job))));
         };
-        let stream_every_step = |experts: &mut Experts| experts.cards().unwrap().all().unwrap()[0].stream_every_step();
-        assert!(!stream_every_step(&mut load(card, &layer, Backend::Offload, 4)));
-        for (slots, tokens) in [(0, 1), (4, 1), (4, 3)] {
+        let take_turns = |experts: &mut Experts| experts.cards().unwrap().all().unwrap()[0].take_turns().unwrap();
+        assert!(!take_turns(&mut load(card, &layer, Backend::Offload, 4)));
+        let mut resident = load(card, &layer, Backend::Gpu, 0);
+        for (slots, tokens) in [(0, 1), (4, 1), (4, 3), (layer.experts, 1)] {
             let (mut experts, engine) = (load(card, &layer, Backend::Hybrid, slots), Engine::new(card, &layer, tokens));
-            let sample = Sample::new(&layer, tokens, 1);
-            let expected = forward(&mut load(card, &layer, Backend::Gpu, 0), &sample);
-            assert!(stream_every_step(&mut experts));
             let mut step = Step::from(engine.step);
-            step.threads = Threads::of(&team, 2);
-            engine.load(&sample);
-            enqueue(&mut experts, &step, &engine.stream).unwrap();
-            let errors = Accuracy::of(&engine.output(), &Vec::from_iter(expected.into_iter().map(f64::from)), layer.hidden);
-            assert!(errors.meets(Precision::Fast), "{slots} slots, {tokens} tokens: {errors:?}");
-            assert_eq!(experts.report().unwrap().gpu.unwrap().total.calls, 0, "our own threads were not asked");
+            step.threads = Threads::of(&team, 3);
+            // Our own thread serves the first step.
+            forward(&mut experts, &Sample::new(&layer, tokens, 9));
+            assert!(take_turns(&mut experts));
+            for sample in (0..6).map(|seed| Sample::new(&layer, tokens, seed / 2)) {
+                engine.load(&sample);
+                enqueue(&mut experts, &step, &engine.stream).unwrap();
+                assert_same_bits(&engine.output(), &forward(&mut resident, &sample), &format!("{slots} slots"));
+            }
+            assert_eq!(calls.swap(0, Ordering::Relaxed) > 0, slots < layer.experts);
+            assert_refused(engine.stream.capture(|| enqueue(&mut experts, &step, &engine.stream)), "cannot be captured");
         }
-        assert!(calls.load(Ordering::Relaxed) > 0);
     }
 }

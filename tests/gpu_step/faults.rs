@@ -135,6 +135,20 @@ fn misuse_is_refused() {
     assert_refused(rig.executor(&options), "fetch fraction");
 }
 
+#[test]
+fn a_worker_that_dies_in_the_callers_turn_spoils_its_tokens_too() {
+    let card = Card::emulated("sm_90");
+    let rig = Rig::small(&card);
+    let (mut executor, engine) =
+        (rig.executor(&options(Backend::Hybrid, 0)).unwrap(), Engine::new(&card, &small_layer(), 1));
+    assert!(executor.take_turns().unwrap());
+    CpuHook::install(&executor, |_| panic!("a planted fault"));
+    engine.load(&rig.sample(0, 1, 0));
+    engine.enqueue(&mut executor, 0).unwrap();
+    assert!(engine.output().iter().all(|y| y.is_nan()));
+    assert_refused(engine.enqueue(&mut executor, 0), "a planted fault");
+}
+
 on_cards! {
     [cuda_emulated = "sm_90"]
     fn a_dead_or_stalled_worker_releases_the_stream(card: &Card) {

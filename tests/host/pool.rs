@@ -3,7 +3,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::Duration;
 
-use ftgen_runtime::cpu::pool::{Placement, Pool};
+use ftgen_runtime::Threads;
+use ftgen_runtime::cpu::pool::{Placement, Pool, Worker};
 use ftgen_runtime::cpu::topology::{System, mask_of};
 
 fn pool(threads: usize) -> Pool {
@@ -109,6 +110,21 @@ fn a_panic_is_an_error_and_the_pool_lives_on() {
         assert!(step.unwrap_err().to_string().contains(&format!("bad task {culprit}")));
         on_every_thread(&mut pool, |_| {});
     }
+}
+
+#[test]
+fn a_teams_threads_keep_their_numbers_in_whatever_order_they_come() {
+    let (mut pool, rayon) = (pool(1), rayon::ThreadPoolBuilder::new().num_threads(5).build().unwrap());
+    let team = |_: usize, job: &(dyn Fn() + Sync)| drop(rayon.broadcast(|_| job()));
+    let mut numbers = || {
+        let numbers = counters(5);
+        let note = |worker: &Worker| numbers[worker.index()].store(1 + rayon::current_thread_index().unwrap(), Relaxed);
+        pool.run_on(Threads::of(&team, 5), note).unwrap();
+        Vec::from_iter(numbers.into_iter().map(AtomicUsize::into_inner))
+    };
+    let first = numbers();
+    assert!(!first.contains(&0));
+    (0..200).for_each(|_| assert_eq!(numbers(), first));
 }
 
 #[test]

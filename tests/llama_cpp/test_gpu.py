@@ -6,6 +6,8 @@ from conftest import RUNS, SHAPES, TINY, assert_like_stock, assert_served, error
 
 STEPS = TINY.layers * (4 + 24 + 8)
 FEW_SLOTS = ["--slots", "12"]
+# In the second, ftgen takes turns on ggml's threads.
+BUILDS = ["cuda", "cuda-without-openmp"]
 
 
 def both(llama, model, commands=RUNS, ftgen=(), **settings):
@@ -81,19 +83,21 @@ def test_contexts_share_a_model_that_can_be_loaded_again(llama, tiny):
     assert_served(ours)
 
 
-def test_a_soak_of_20000_tokens_has_the_same_bits_whatever_the_cache_holds(llama, tiny):
-    ours = llama("cuda", tiny["plain"], ["run 1 500"] * 40, FEW_SLOTS, cpu_moe=1, threads=4)
+@pytest.mark.parametrize("build", BUILDS)
+def test_a_soak_of_20000_tokens_has_the_same_bits_whatever_the_cache_holds(llama, tiny, build):
+    ours = llama(build, tiny["plain"], ["run 1 500"] * 40, FEW_SLOTS, cpu_moe=1, threads=4)
     assert_served(ours, 20_000 * TINY.layers)
     assert all(np.array_equal(logits, ours.logits[0]) for logits in ours.logits)
-    assert error_of(ours.logits[0], llama("cuda", tiny["plain"], ["run 1 500"], None, cpu_moe=1).logits[0]) < 2.5e-2
+    assert error_of(ours.logits[0], llama(build, tiny["plain"], ["run 1 500"], None, cpu_moe=1).logits[0]) < 2.5e-2
     total = cache_of(ours)["total"]
     assert 0 < total["fetched"] < total["missing"] < total["active"]
 
 
 @pytest.mark.parametrize("shape", ["plain", "biased", "ungated"])
-def test_it_looks_ahead_with_the_graphs_routers_and_changes_no_bit(llama, tiny, shape):
+@pytest.mark.parametrize("build", BUILDS)
+def test_it_looks_ahead_with_the_graphs_routers_and_changes_no_bit(llama, tiny, build, shape):
     flags = [FEW_SLOTS, [*FEW_SLOTS, "--no-look-ahead"]]
-    ours, plain = (llama("cuda", tiny[shape], ["run 1 200"], own, cpu_moe=1, threads=4) for own in flags)
+    ours, plain = (llama(build, tiny[shape], ["run 1 200"], own, cpu_moe=1, threads=4) for own in flags)
     assert np.array_equal(ours.logits[0], plain.logits[0])
     ahead = cache_of(ours)["look_ahead"]
     # By chance, a quarter would be recalled.
@@ -113,10 +117,11 @@ def test_experts_on_disk(llama, tiny, tmp_path):
     assert ours.report["instances"][0]["disk"]["reads"] > 0
 
 
-def test_memcheck_is_clean(llama, tiny, tmp_path):
+@pytest.mark.parametrize("build", BUILDS)
+def test_memcheck_is_clean(llama, tiny, build, tmp_path):
     # ggml-cuda and the runtime's trials both make calls that are meant to fail.
     sanitizer = ["compute-sanitizer", "--report-api-errors=no", "--error-exitcode=1", f"--log-file={tmp_path}/log"]
-    assert_served(llama("cuda", tiny["biased"], ["run 100 1", "run 1 4", "run 3 2"], FEW_SLOTS, sanitizer, cpu_moe=1))
+    assert_served(llama(build, tiny["biased"], ["run 100 1", "run 1 4", "run 3 2"], FEW_SLOTS, sanitizer, cpu_moe=1))
     assert "ERROR SUMMARY: 0 errors" in (tmp_path / "log").read_text()
 
 

@@ -46,18 +46,6 @@ def test_it_gives_stocks_probabilities_for_several_prompts_at_once(model, flags,
     assert gpu["total"]["calls"] > 30 and sum(gpu["slots"]) == layers * TINY.experts
 
 
-def test_with_attention_on_the_cpu_the_experts_use_the_same_threads(model):
-    ours, stock, report = both(model, "--cpu-moe", "--no-kv-offload", "-t", "4", n_probs=1)
-    assert_same_probabilities(ours, stock)
-    assert report["steps"] > 30 and any("take turns" in note for note in report["notes"])
-
-
-def test_a_build_without_openmp_keeps_its_experts(model):
-    ours, stock, report = both(model, "--cpu-moe", "-t", "4", build="cuda-without-openmp", n_probs=1)
-    assert_same_probabilities(ours, stock)
-    assert len(report["declined"]) == TINY.layers and not report["steps"]
-
-
 def test_a_draft_model_has_its_own_cache(model):
     draft = ["-md", model, "--spec-type", "draft-simple", "--cpu-moe-draft"]
     ours, stock, report = both(model, "--cpu-moe", *draft, return_tokens=True)
@@ -85,14 +73,36 @@ def too_large(tmp_path_factory):
     torch.cuda.empty_cache()
 
 
-@pytest.mark.parametrize("flags", [[], ["--load-mode", "none"]])
-def test_by_default_llama_cpp_fills_the_card_and_ftgen_serves_the_rest(too_large, flags):
-    ours, stock, report = both(too_large, *flags, n_probs=1)
+def takes_turns(report):
+    return any("take turns" in note for note in report["notes"])
+
+
+def assert_looks_ahead(gpu):
+    # By chance, a sixteenth would be recalled.
+    assert gpu["look_ahead"]["recalled"] > 0.3 * gpu["look_ahead"]["routed"] > 0, gpu
+
+
+@pytest.mark.parametrize(("build", "flags"), [("cuda", ["--no-kv-offload"]), ("cuda-without-openmp", [])])
+def test_on_llama_cpps_busy_threads_the_cache_learns_and_looks_ahead(too_large, build, flags):
+    ours, stock, report = both(too_large, "--cpu-moe", "-c", "2048", *flags, build=build, n_probs=1)
+    assert_same_probabilities(ours, stock)
+    (gpu,) = (instance["gpu"] for instance in report["instances"])
+    assert takes_turns(report) and not report["declined"]
+    assert 0 < gpu["total"]["fetched"] < gpu["total"]["missing"] < gpu["total"]["active"], gpu
+    assert_looks_ahead(gpu)
+
+
+@pytest.mark.parametrize(
+    ("build", "flags"), [("cuda", []), ("cuda", ["--load-mode", "none"]), ("cuda-without-openmp", [])]
+)
+def test_by_default_llama_cpp_fills_the_card_and_ftgen_serves_the_rest(too_large, build, flags):
+    ours, stock, report = both(too_large, *flags, build=build, n_probs=1)
     assert_same_probabilities(ours, stock)
     (gpu,) = (instance["gpu"] for instance in report["instances"])
     assert 0 < len(gpu["layers"]) < 6 and report["steps"] > 30
     # llama.cpp may put a part of one layer on the card, and then computes the rest of it on the CPU.
-    assert len(report["declined"]) == any("take turns" in note for note in report["notes"])
+    assert len(report["declined"]) <= 1 and takes_turns(report) == (bool(report["declined"]) or build != "cuda")
+    assert_looks_ahead(gpu)
 
 
 def test_a_card_that_is_full_to_the_brim_is_left_to_llama_cpp(too_large):

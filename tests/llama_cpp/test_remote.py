@@ -26,25 +26,10 @@ def port():
         server.kill()
 
 
-@pytest.fixture
-def ours(llama, tiny, port):
-    def run(ftgen=(), **settings):
-        settings |= {"cpu_moe": 1, "rpc_port": port}
-        ours, stock = (llama(BUILD, tiny["plain"], RUNS, options, **settings) for options in (ftgen, None))
-        assert_like_stock(ours, stock)
-        return ours
-
-    return run
-
-
 @pytest.mark.parametrize("mmap", [1, 0])
-def test_it_serves_if_a_layer_on_the_cpu_brings_ggmls_pool_into_reach(ours, mmap):
-    assert_served(ours(gpu_layers=2, mmap=mmap), 10 * TINY.layers)
-
-
-@pytest.mark.parametrize("mmap", [1, 0])
-def test_otherwise_it_serves_only_if_a_backend_is_named(ours, mmap):
-    assert_served(ours(["--backend", "cpu"], mmap=mmap), 10 * TINY.layers)
-    outcome = ours(mmap=mmap)
-    assert len(outcome.report["declined"]) == TINY.layers and not outcome.report["steps"]
-    assert "without OpenMP" in outcome.errors
+@pytest.mark.parametrize("placement", [{}, {"gpu_layers": 2}])
+def test_it_serves_on_ggmls_own_threads(llama, tiny, port, placement, mmap):
+    settings = dict(cpu_moe=1, rpc_port=port, mmap=mmap, threads=2, batch_threads=2, **placement)
+    ours, stock = (llama(BUILD, tiny["plain"], RUNS, options, **settings) for options in ((), None))
+    assert_like_stock(ours, stock)
+    assert_served(ours, 10 * TINY.layers)

@@ -10,18 +10,17 @@ use ftgen::{Result, Team, Threads};
 
 use crate::block::Block;
 use crate::card::{self, Card};
+use crate::cpu_backend::{self, CpuBackend};
 use crate::ggml::{Backend, Device, DeviceKind, FAILED, Graph, Node, SUCCESS, Status, Table, api, layout};
 use crate::instance::Instance;
 use crate::layers::Seen;
 use crate::lent_pool::{LentPool, lend};
 use crate::team::{GgmlPool, openmp};
-use crate::{devices, guard, layers, lock, options, report, rivals, staging};
+use crate::{devices, guard, layers, lock, options, report, staging};
 
 const UNKNOWN_NODES: &str =
     "the expert block lies partly on a GPU, or has nodes that ftgen does not compute, such as a LoRA's";
 const INSPECTED: &str = "a callback looks into the expert block";
-const CROWDED: &str = "beside a GPU, the threads of a build without OpenMP would stall ftgen's; to use ftgen anyway, give \
-    it a --backend, and llama.cpp --poll 0";
 
 /// ggml's struct, and then ours.
 #[repr(C)]
@@ -39,6 +38,8 @@ struct State {
     /// ggml-cuda's backend, and the inputs that we read where it left them, by the copy that the scheduler wanted.
     peer: Option<Backend>,
     originals: HashMap<usize, Node>,
+    /// Without OpenMP: the context's CPU backend, and its threads.
+    cpu_backend: Option<Arc<CpuBackend>>,
     pool: Option<GgmlPool>,
     lent_pool: Option<LentPool>,
     /// A CPU backend of our own, for what we pass on.
@@ -63,7 +64,18 @@ pub fn new(device: Device) -> Backend {
         ON_CARDS.take();
     }
     let seen = if card.is_some() { ON_CARDS.with_borrow(Arc::clone) } else { Arc::default() };
-    let state = State { card, threads: 1, seen, peer: None, originals, pool: None, lent_pool: None, own_cpu: None };
+    let cpu_backend = openmp().is_none().then(cpu_backend::of_this_context).flatten();
+    let state = State {
+        card,
+        threads: 1,
+        seen,
+        peer: None,
+        originals,
+        cpu_backend,
+        pool: None,
+        lent_pool: None,
+        own_cpu: None,
+    };
     Backend(NonNull::from(Box::leak(Box::new(Object { table, state }))).cast())
 }
 
@@ -101,10 +113,6 @@ extern "C" fn copy_input(from: Backend, backend: Backend, original: Node, copy: 
         state.originals.insert(copy.id(), original);
         return true;
     }
-    let from_cpu = Some(device) == (api().backend_dev_by_type)(DeviceKind::Cpu);
-    if from_cpu && state.card.is_none() && state.pool.as_ref().is_none_or(|pool| pool.backend != from) {
-        state.pool = GgmlPool::new(from);
-    }
     false
 }
 
@@ -131,11 +139,9 @@ impl State {
         if split.nodes().iter().all(|node| node.is_view() || node.is_skipped() || node.shape.contains(&0)) {
             return SUCCESS;
         }
-        if let (None, Some(pool)) = (openmp(), &self.pool) {
-            lend(&mut self.lent_pool, pool.backend, self.threads);
-        }
-        if !self.can_borrow_team() && options().backend == ftgen::Backend::Auto {
-            layers::decline(split.nodes(), CROWDED);
+        if let Some(&cpu) = self.cpu_backend.as_ref().and_then(|own| own.get()) {
+            self.pool = self.pool.take().or_else(|| GgmlPool::new(cpu));
+            lend(&mut self.lent_pool, cpu, self.threads);
         }
         let block = Block::read(split.nodes());
         let served = block.as_ref().and_then(|block| layers::serving(block, &lock(&self.seen), self.threads));
@@ -174,11 +180,6 @@ impl State {
             self.originals.get(&source.id()).inspect(|original| (api().backend_tensor_copy)(original, source));
         }
         staging::on_host(split, || compute(self))
-    }
-
-    /// ggml's own pool comes into reach with a block's input from the CPU. A long batch may come from a GPU before that.
-    fn can_borrow_team(&self) -> bool {
-        openmp().is_some() || self.pool.is_some() || (self.card.is_none() && rivals::has_layer_on_host())
     }
 
     fn team(&self) -> Threads<'_> {

@@ -11,7 +11,7 @@ use crate::buffers::{is_expert_tensor, is_ours, is_sealed};
 use crate::card::{self, Card};
 use crate::ggml::{DeviceKind, Node, api};
 use crate::layers::{self, Standing};
-use crate::{report, rivals};
+use crate::report;
 
 /// Further than any family's last weight before its experts.
 const MOST_STEPS_BACK: usize = 32;
@@ -44,11 +44,7 @@ pub fn supports(card: Option<&Card>, node: Node) -> bool {
     if weights.data.get().is_null() {
         return false;
     }
-    let dense = dense_device(input);
-    if matches!(dense, Dense::Host) {
-        rivals::notice_layer_on_host();
-    }
-    match (layers::standing(weights), dense) {
+    match (layers::standing(weights), dense_device(input)) {
         // Others would have to copy sealed weights at every step.
         (Standing::Declined { may_be_repacked }, _) => {
             card.is_none() && node == product && (is_sealed(weights) || may_be_repacked)

@@ -7,7 +7,7 @@ use std::sync::OnceLock;
 
 use crate::card::{self, Card};
 use crate::ggml::{Backend, BufferType, Device, DeviceKind, Layout, Node, Registry, Table, api, layout};
-use crate::{backend, buffers, claims, guard, layers, rivals, team};
+use crate::{backend, buffers, claims, guard, layers, rivals};
 
 /// `struct ggml_backend_dev_props`. Older versions have padding in the place of the last member.
 #[repr(C)]
@@ -50,7 +50,7 @@ pub fn registry() -> Registry {
         (2, memory as *const () as usize),
         (3, kind as *const () as usize),
         (4, properties as *const () as usize),
-        (5, new_backend as *const () as usize),
+        (Layout::NEW_BACKEND, new_backend as *const () as usize),
         (6, buffer_type as *const () as usize),
         (8, buffers::wrap as *const () as usize),
         (9, supports_node as *const () as usize),
@@ -132,11 +132,11 @@ extern "C" fn supports_node(device: Device, node: Node) -> bool {
 }
 
 /// An input in a type that is not supported comes to `backend::copy_input`, with the backend that made it. That is how
-/// we get at CUDA's stream, and at ggml's own threads where they are not OpenMP's.
+/// we get at CUDA's stream.
 extern "C" fn supports_buffer_type(device: Device, kind: BufferType) -> bool {
     match card_of(device) {
         _ if buffers::is_ours(kind) => true,
         Some(card) => kind == card.results,
-        None => team::openmp().is_some() && (api().backend_buft_is_host)(kind),
+        None => (api().backend_buft_is_host)(kind),
     }
 }

@@ -18,7 +18,7 @@ use crate::block::Block;
 use crate::card::{self, Card};
 use crate::ggml::Node;
 use crate::layer::Layer;
-use crate::{lock, options, packed_copy, report, rivals, room, router, team};
+use crate::{lock, options, packed_copy, report, rivals, room, router};
 
 /// llama.cpp warms a model up with fewer tokens, and may load a draft model after that.
 const WARM_UP_TOKENS: usize = 8;
@@ -81,8 +81,8 @@ impl Plan {
         match device {
             // llama.cpp's own thread spins while it waits for the card.
             Some(_) => setup.decided.threads = Some(threads.min(cores - 1).max(1)),
-            None if team::openmp().is_some() => setup.asked.threads = Some(1),
-            None => setup.decided.threads = Some(threads.max(cores)),
+            // Every step runs on ggml's threads.
+            None => setup.asked.threads = Some(1),
         }
         Ok(Self { setup, bundle })
     }
@@ -293,9 +293,9 @@ impl State {
     fn borrow_team(&mut self) -> Result<()> {
         self.borrows_team = true;
         for gpu in self.experts.cards()?.all()? {
-            if gpu.stream_every_step() {
+            if gpu.take_turns()? {
                 report::note(
-                    "llama.cpp computes a part of the model on the CPU, so the experts take turns with it there".into(),
+                    "llama.cpp keeps its threads busy in every token, so the experts take turns with it on them".into(),
                 );
             }
         }

@@ -11,6 +11,7 @@ mod block;
 mod buffers;
 mod card;
 mod claims;
+mod cpu_backend;
 mod devices;
 mod ggml;
 mod instance;

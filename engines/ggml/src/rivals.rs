@@ -10,10 +10,9 @@ use crate::layers::{self, Standing};
 use crate::team;
 
 static TEAM_IS_BUSY: AtomicBool = AtomicBool::new(false);
-static HAS_LAYER_ON_HOST: AtomicBool = AtomicBool::new(false);
 
 pub fn team_is_busy() -> bool {
-    TEAM_IS_BUSY.load(Ordering::Relaxed)
+    team::openmp().is_none() || TEAM_IS_BUSY.load(Ordering::Relaxed)
 }
 
 /// The scheduler asks us about every node that has weights or a KV cache in host memory.
@@ -26,22 +25,12 @@ pub fn notice(node: Node) {
     };
     let weights = node.operand("MUL_MAT", 0).or(node.operand("MUL_MAT_ID", 0));
     let attends = node.owner().name().starts_with("cache_") && on_host(node.owner());
-    if (attends || weights.is_some_and(is_ggmls)) && team::openmp().is_some() {
+    if attends || weights.is_some_and(is_ggmls) {
         TEAM_IS_BUSY.store(true, Ordering::Relaxed);
     }
-}
-
-/// Whether all of some layer is in host memory. The input of its experts then comes from the CPU, at least in decoding.
-pub fn has_layer_on_host() -> bool {
-    HAS_LAYER_ON_HOST.load(Ordering::Relaxed)
-}
-
-pub fn notice_layer_on_host() {
-    HAS_LAYER_ON_HOST.store(true, Ordering::Relaxed);
 }
 
 /// The last model has been unloaded.
 pub fn forget() {
     TEAM_IS_BUSY.store(false, Ordering::Relaxed);
-    HAS_LAYER_ON_HOST.store(false, Ordering::Relaxed);
 }

@@ -66,7 +66,7 @@ impl CpuExecutor {
         let (held, precision, dedup) = (HeldTask::none(MOST_THREADS), options.precision, options.dedup);
         let uses_tiles = tier.features().contains("+amx-tile");
         Ok(Self {
-            cursors: (0..pool.threads()).map(|_| Cursor::default()).collect(),
+            cursors: (0..MOST_THREADS).map(|_| Cursor::default()).collect(),
             warmed: Vec::new(),
             pool,
             tier,
@@ -190,6 +190,7 @@ impl CpuExecutor {
     /// them first runs the errand.
     pub fn prepare(
         &mut self,
+        threads: Threads,
         errand: Option<Weak<dyn Errand>>,
         records: &Records,
         experts: &[usize],
@@ -197,11 +198,12 @@ impl CpuExecutor {
     ) {
         errand.into_iter().for_each(|errand| self.pool.delegate(errand));
         let Some(kernels) = self.kernels.iter().find(|kernels| kernels.layer == records.spec) else { return };
-        let (pieces, threads) = (Pieces::new(kernels, &records.layout), self.threads());
+        let Ok(count) = self.pool.count(threads) else { return };
+        let pieces = Pieces::new(kernels, &records.layout);
         let expected: Vec<_> = experts.iter().map(|&expert| records.record(expert)).collect();
         self.warmed = expected.iter().map(|record| record.as_ptr().addr()).collect();
         // Reading cannot fail. Even with nothing to read, the job wakes the thread that has the errand.
-        let _ = self.pool.run(|worker| lanes::warm(&pieces, &expected, (worker.index(), threads), stop));
+        let _ = self.pool.run_on(threads, |worker| lanes::warm(&pieces, &expected, (worker.index(), count), stop));
     }
 
     /// Room for the rows of a chunk of any layer.
@@ -217,9 +219,8 @@ impl CpuExecutor {
         let held = &self.held[..self.pool.count(threads)?];
         let tasks = Tasks::new(&self.kernels[kind], &records.layout, &self.batch, held, sums);
         // Lanes have no stage that adds rows up.
-        let cursors =
-            self.cursors.get(..held.len()).filter(|_| sums.tokens == 0 && self.batch.routes.len() <= LANE_ROUTES);
-        let lanes = cursors.and_then(|cursors| Lanes::new(&tasks, &self.warmed, cursors));
+        let suits_lanes = sums.tokens == 0 && self.batch.routes.len() <= LANE_ROUTES;
+        let lanes = suits_lanes.then(|| Lanes::new(&tasks, &self.warmed, &self.cursors[..held.len()])).flatten();
         self.warmed.clear();
         let outcome = self.pool.run_on(threads, |worker| {
             // SAFETY: the tier was chosen among those that this processor has.

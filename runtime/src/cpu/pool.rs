@@ -4,10 +4,10 @@
 //! for tasks rather than for each other, so a slow or sleeping thread only does less of the work.
 
 use std::any::Any;
-use std::cell::UnsafeCell;
+use std::cell::{Cell, UnsafeCell};
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
@@ -249,16 +249,20 @@ impl Shared {
         }
     }
 
-    /// A team may call the job any number of times, so the calls number themselves.
+    /// A team may call the job any number of times, so the calls number themselves. A thread keeps its number if it can,
+    /// so that it computes the rows that it has read ahead.
     fn run_on_team(&self, team: &dyn Team, threads: usize, job: &Job) {
-        let calls = AtomicUsize::new(0);
+        thread_local!(static LAST_INDEX: Cell<usize> = const { Cell::new(0) });
+        let taken = [const { AtomicU64::new(0) }; MOST_THREADS / 64];
+        let take = |&index: &usize| taken[index / 64].fetch_or(1 << (index % 64), Relaxed) & 1 << (index % 64) == 0;
         team.run(threads, &|| {
-            let index = calls.fetch_add(1, Relaxed);
-            if index < threads {
+            let last = LAST_INDEX.get() % threads;
+            if let Some(index) = (last..threads).chain(0..last).find(take) {
+                LAST_INDEX.set(index);
                 self.work(index, job);
             }
         });
-        if calls.into_inner() == 0 {
+        if taken.into_iter().all(|word| word.into_inner() == 0) {
             self.work(0, job);
         }
     }
@@ -317,7 +321,7 @@ impl Shared {
     }
 }
 
-fn describe(panic: &(dyn Any + Send)) -> String {
+pub fn describe(panic: &(dyn Any + Send)) -> String {
     let text = panic.downcast_ref::<&str>().copied().or(panic.downcast_ref::<String>().map(String::as_str));
     text.unwrap_or("no message").to_owned()
 }

@@ -144,6 +144,7 @@ impl Host {
     /// Gets ready for a step that is expected to route to these experts, until `stop` says so. The errand is run too.
     pub fn prepare(
         &self,
+        threads: Threads,
         errand: Option<Weak<dyn Errand>>,
         layer: usize,
         experts: &[usize],
@@ -152,7 +153,7 @@ impl Host {
         if let Some(mut disk) = self.disk() {
             disk.expect(self.indices[layer], experts.iter().copied());
         } else if let Some(cpu) = self.cpu().as_mut() {
-            cpu.executor().prepare(errand, &self.layers[layer], experts, stop);
+            cpu.executor().prepare(threads, errand, &self.layers[layer], experts, stop);
         }
     }
 

@@ -63,6 +63,8 @@ const GGML_1_0: Layout = Layout {
 };
 
 impl Layout {
+    /// Places in a device.
+    pub const NEW_BACKEND: usize = 5;
     pub const DEVICE_REGISTRY: usize = 15;
 
     pub const fn copy_async(&self) -> usize {

@@ -4,18 +4,19 @@
 //! host feeds. No step waits for them.
 
 use std::mem::offset_of;
+use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use ftgen_core::abi::ahead::{Forecast, LAST_PARTS, MOST_GUESSES, MOST_SPARES, RECEIPT_BITS, RECORD_PARTS};
 
-use crate::Result;
 use crate::cpu::pool::{Errand, spin_until};
 use crate::gpu::driver::{Buffer, Device, DevicePtr, Stream, Transfer};
 use crate::gpu::handshake::Sideline;
 use crate::gpu::host::Host;
 use crate::gpu::pinning::Pinned;
+use crate::{Result, Threads};
 
 /// A forecast's spare slots take this much, unless two records are more.
 const SPARE_BYTES: usize = 32 << 20;
@@ -35,6 +36,8 @@ pub struct Courier {
     pub spares: usize,
     pub receipts: Buffer,
     link: Mutex<Link>,
+    /// The last forecast that has been taken for warming.
+    taken: AtomicU32,
 }
 
 struct Link {
@@ -46,7 +49,7 @@ struct Link {
 }
 
 /// A forecast, as far as it names experts that exist.
-struct Order {
+pub struct Order {
     layer: usize,
     for_link: Vec<usize>,
     link_parts: usize,
@@ -64,6 +67,7 @@ impl Courier {
             spares,
             receipts: device.zeroed(2 * size_of::<u32>())?,
             link: Mutex::new(Link { stream: device.stream()?, sequence: 0, _pinned: pinned }),
+            taken: AtomicU32::new(0),
         })
     }
 
@@ -77,6 +81,16 @@ impl Courier {
 
     fn doorbell(&self) -> u32 {
         self.mail.word(0).load(Acquire)
+    }
+
+    fn has_news(&self) -> bool {
+        self.doorbell() != self.taken.load(Relaxed)
+    }
+
+    /// The latest forecast, unless it has been taken before.
+    pub fn take_order(&self) -> Option<Order> {
+        let sequence = self.doorbell();
+        (self.taken.swap(sequence, Relaxed) != sequence).then(|| self.order(sequence))?
     }
 
     /// The GPU may be writing over it. What is then read is of no use, but no step believes its receipts any more.
@@ -93,6 +107,13 @@ impl Courier {
         let experts = (0..count).map(|place| expert(place).filter(|expert| owned.contains(expert)));
         let mut for_link = experts.collect::<Option<Vec<_>>>().filter(|_| links <= self.spares)?;
         Some(Order { layer, link_parts, for_cpu: for_link.split_off(links), for_link })
+    }
+
+    /// Has `threads` read the CPU's part of a forecast, until a request or the next forecast comes. If they are our own,
+    /// one of them starts the link's part first.
+    pub fn warm(self: &Arc<Self>, order: &Order, threads: Threads, is_called: &(dyn Fn() -> bool + Sync)) {
+        let errand = (threads.team.is_none() && order.link_parts > 0).then(|| Arc::downgrade(self) as _);
+        self.host.prepare(threads, errand, order.layer, &order.for_cpu, &|| is_called() || self.has_news());
     }
 
     /// Starts the copies of the latest forecast, each followed by its receipt.
@@ -153,27 +174,26 @@ pub struct Rounds {
     /// The thread also answers for the CPU. It must then not call the driver, where it could wait for an engine's
     /// thread, which waits for the GPU, which waits for that answer.
     serves_rows: bool,
-    seen: u32,
 }
 
 impl Rounds {
     pub fn new(courier: &Arc<Courier>, serves_rows: bool) -> Box<Self> {
-        Box::new(Self { courier: courier.clone(), serves_rows, seen: 0 })
+        Box::new(Self { courier: courier.clone(), serves_rows })
     }
 }
 
 impl Sideline for Rounds {
     fn is_due(&self) -> bool {
-        self.courier.doorbell() != self.seen
+        self.courier.has_news()
     }
 
     fn run(&mut self, is_called: &(dyn Fn() -> bool + Sync)) {
-        self.seen = self.courier.doorbell();
+        let order = self.courier.take_order();
         if !self.serves_rows {
             self.courier.run();
         }
-        let Some(order) = self.courier.order(self.seen) else { return };
-        let errand = (order.link_parts > 0).then(|| Arc::downgrade(&self.courier) as _);
-        self.courier.host.prepare(errand, order.layer, &order.for_cpu, &|| is_called() || self.is_due());
+        if let Some(order) = order {
+            self.courier.warm(&order, Threads::default(), is_called);
+        }
     }
 }

@@ -5,7 +5,8 @@ use std::sync::{Arc, OnceLock};
 use super::misses::{MissPolicy, Misses};
 use super::sharing::Sharing;
 use super::slots::Slots;
-use crate::gpu::ahead::{Ahead, LookAhead};
+use crate::cpu::pool::Errand;
+use crate::gpu::ahead::{Ahead, Courier, LookAhead};
 use crate::gpu::cache::sizing::CacheSize;
 use crate::gpu::cache::{Ensure, Fetch, Source};
 use crate::gpu::decode::DecodeKernels;
@@ -16,7 +17,7 @@ use crate::gpu::host::Host;
 use crate::gpu::step::abi::{CombineArguments, MOST_FETCHES};
 use crate::gpu::step::{Parts, StepKernels, balance_for};
 use crate::step::ExpertWork;
-use crate::{DeviceArray, DeviceStep, Dtype, Error, Options, Result};
+use crate::{DeviceArray, DeviceStep, Dtype, Error, Options, Result, Threads};
 
 pub struct Cached {
     kernels: StepKernels,
@@ -71,6 +72,7 @@ impl Cached {
         layer: usize,
         step: &DeviceStep,
         experts: &DecodeKernels,
+        threads: Threads,
     ) -> Result<Option<DeviceStep>> {
         let cache = &self.slots.cache;
         if cache.pool_of(layer).slots == 0 && self.policy.needs_slots() {
@@ -86,8 +88,13 @@ impl Cached {
                 if let Some(previous) = &unfinished {
                     self.finish(stream, layer, previous)?;
                 }
+                // Taken first, since the chunk makes the next one.
+                let forecast = self.callers_courier(layer).and_then(|courier| Some((courier, courier.take_order()?)));
                 let needs_combine =
                     self.start(stream, layer, &chunk, experts).inspect_err(|error| self.abandon(error))?;
+                if let Some(sharing) = self.callers_share(layer) {
+                    sharing.take_turn(stream, threads, forecast).inspect_err(|error| self.abandon(error))?;
+                }
                 unfinished = needs_combine.then_some(chunk);
             }
         }
@@ -101,6 +108,17 @@ impl Cached {
 
     fn misses(&self, layer: usize) -> Misses<'_> {
         if self.slots.cache.pool_of(layer).holds_all() { Misses::Impossible } else { self.policy.of(layer) }
+    }
+
+    /// The CPU's part in a layer's steps, if it has one and the caller's threads compute it.
+    fn callers_share(&self, layer: usize) -> Option<&Sharing> {
+        let is_shared = || matches!(self.misses(layer), Misses::Shared { .. });
+        self.policy.sharing.as_ref().filter(|sharing| sharing.handshake.is_left_to_caller() && is_shared())
+    }
+
+    /// The courier, where no thread of ours watches it.
+    fn callers_courier(&self, layer: usize) -> Option<&Arc<Courier>> {
+        self.callers_share(layer).and(self.look_ahead.as_ref()).map(|look_ahead| &look_ahead.courier)
     }
 
     /// `None` for a step that does not look ahead.
@@ -198,6 +216,7 @@ impl Cached {
                 _ => self.kernels.combine(stream, step, &parts, CombineArguments::default()),
             }
         };
+        self.callers_courier(layer).inspect(|courier| courier.run());
         combined.inspect_err(|error| self.abandon(error))
     }
 }

@@ -36,7 +36,7 @@ use crate::cpu::CpuExecutor;
 use crate::cpu::placement::Placement;
 use crate::step::ExpertWork;
 use crate::store::Records;
-use crate::{Backend, Bundle, DeviceStep, Error, HostStep, Options, Result, Step, Threads};
+use crate::{Backend, Bundle, DeviceStep, Error, HostStep, Options, Result, Step, Threads, Wait};
 
 /// Keeps a chunk's counts within 32 bits.
 const MOST_DECODE_TOKENS: usize = 4096;
@@ -254,7 +254,7 @@ impl GpuExecutor {
                     cached.check()?;
                     prompts.stream(stream, (kind, layer), &self.host, cached, step, threads)?;
                 }
-                (Weights::Cached(cached), _) => return cached.submit(stream, layer, step, &self.decode[kind]),
+                (Weights::Cached(cached), _) => return cached.submit(stream, layer, step, &self.decode[kind], threads),
             }
         }
         Ok(None)
@@ -324,16 +324,21 @@ impl GpuExecutor {
         self.cached()?.slots.resize(size)
     }
 
-    /// From now on, runs even the shortest steps as prompts, whose share for the CPU is computed on the caller's threads.
-    /// Our own then sleep, and the cache stays as it is. Returns false, and changes nothing, if prompts have no such share.
+    /// From now on, the CPU's share of every step is computed on that step's threads while it is submitted, which blocks.
+    /// Our own threads then sleep. Returns false, and changes nothing, if the CPU has no share, or if the experts are on
+    /// disk, where reads must start as soon as they are guessed.
     #[doc(hidden)]
-    pub fn stream_every_step(&mut self) -> bool {
-        let is_hybrid = matches!(&self.weights, Weights::Cached(cached) if cached.policy.sharing.is_some());
-        let suits = is_hybrid && self.prompts.is_some() && !self.host.is_on_disk();
-        if suits {
-            self.max_decode_tokens = 0;
-        }
-        suits
+    pub fn take_turns(&mut self) -> Result<bool> {
+        self.check_is_finished()?;
+        self.order.synchronize()?;
+        self.check()?;
+        let Weights::Cached(cached) = &mut self.weights else { return Ok(false) };
+        let Some(sharing) = cached.policy.sharing.as_mut().filter(|_| !self.host.is_on_disk()) else {
+            return Ok(false);
+        };
+        sharing.leave_to_caller();
+        (self.proved.wait, self.proved.capturable) = (Some(Wait::Host), false);
+        Ok(true)
     }
 
     /// How often each layer's experts have been routed to, for [`Options::usage`].

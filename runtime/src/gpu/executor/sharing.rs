@@ -5,8 +5,9 @@ use std::sync::Arc;
 use ftgen_core::os::threads::{bind_thread, step_off};
 
 use crate::cpu::Output;
+use crate::gpu::ahead::{Courier, Order};
 use crate::gpu::cache::Fetch;
-use crate::gpu::driver::{Buffer, DevicePtr};
+use crate::gpu::driver::{Buffer, DevicePtr, Stream};
 use crate::gpu::handshake::{Capacity, Handshake, Request};
 use crate::gpu::host::Host;
 use crate::gpu::step::abi::Balance;
@@ -67,6 +68,33 @@ impl Sharing {
     /// CPU, Linux takes up to 50 ms to move it to a free one, and each step waits for that thread meanwhile.
     pub fn make_way(&self) {
         step_off(&self.seats);
+    }
+
+    /// From now on our threads sleep, and [`Self::take_turn`] must follow each publish. No step is running.
+    pub fn leave_to_caller(&mut self) {
+        self.handshake.leave_to_caller();
+        self.seats.clear();
+    }
+
+    /// Does the CPU's part of the step that has just been enqueued, on the caller's threads. Until the GPU comes to that
+    /// step, they warm the `forecast` that was made for it.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Handshake::answer`].
+    pub unsafe fn take_turn(
+        &self,
+        stream: &Stream,
+        threads: Threads,
+        forecast: Option<(&Arc<Courier>, Order)>,
+    ) -> Result<()> {
+        if let Some((courier, order)) = forecast {
+            courier.warm(&order, threads, &|| self.handshake.is_called());
+        }
+        let compute =
+            |Request { layer, step, rows }: Request| self.host.compute(threads, layer, &step, Output::Routes(rows));
+        // SAFETY: the caller's promise.
+        unsafe { self.handshake.answer(stream, compute) }
     }
 
     /// Starts the self-tuning split anew, from a share of the misses for the link.

@@ -9,12 +9,14 @@
 //! A stream can only wait for a constant, hence the gate beside the sequence numbers.
 
 use std::mem::offset_of;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use ftgen_formats::{LayerSpec, limits};
 
+use crate::cpu::pool::describe;
 use crate::gpu::driver::{Buffer, Device};
 use crate::gpu::step::abi::{
     ANSWER_STRIDE, Answer, GATE_OPEN, MOST_COMBINE_BLOCKS, REFUSED, RequestHeader, combine_blocks,
@@ -52,6 +54,14 @@ pub struct Request<'a> {
     pub step: HostStep<'a>,
     /// `[routes, hidden]`, to be filled with the weighted row of each route that is not skipped.
     pub rows: &'a mut [f32],
+}
+
+impl Request<'_> {
+    /// Returns how many values `x` had.
+    pub(super) fn fulfil(self, compute: impl FnOnce(Self) -> Result<()>) -> Result<usize> {
+        let values = self.step.x.len();
+        compute(self).map(|()| values)
+    }
 }
 
 /// The records that the GPU is about to fetch.
@@ -154,8 +164,22 @@ impl Mailbox {
         }
     }
 
-    /// Answers a request that had so many values of `x`.
-    pub fn reply(&self, sequence: u32, values: usize, busy: Duration, late: Duration) {
+    /// Does a request's work, which returns how many values `x` had. Returns false if that has ended the handshake.
+    pub fn answer(&self, sequence: u32, late: Duration, work: impl FnOnce() -> Result<usize>) -> bool {
+        let start = Instant::now();
+        let reason = match catch_unwind(AssertUnwindSafe(work)) {
+            Ok(Ok(values)) => {
+                self.reply(sequence, values, start.elapsed(), late);
+                return true;
+            }
+            Ok(Err(error)) => format!("the CPU's share of a step failed: {error}"),
+            Err(panic) => format!("a CPU worker panicked: {}", describe(&*panic)),
+        };
+        self.fail(&reason);
+        false
+    }
+
+    fn reply(&self, sequence: u32, values: usize, busy: Duration, late: Duration) {
         let nanoseconds = |time: Duration| u32::try_from(time.as_nanos()).unwrap_or(u32::MAX);
         let failure = self.failure();
         if failure.is_none() {

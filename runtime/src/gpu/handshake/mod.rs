@@ -74,6 +74,36 @@ impl Handshake {
         self.server.add_sideline(sideline);
     }
 
+    /// From now on the enqueuing thread must [`Self::answer`] each step, and no thread of ours polls. No step is running.
+    pub fn leave_to_caller(&mut self) {
+        self.server.leave_to_caller();
+    }
+
+    pub fn is_left_to_caller(&self) -> bool {
+        self.server.is_left_to_caller()
+    }
+
+    pub fn is_called(&self) -> bool {
+        self.mailbox.unanswered().is_some()
+    }
+
+    /// Waits until the stream asks for rows, or has done its work without asking. The stream never waits for us
+    /// meanwhile, so the driver may be called. A failure of `compute` shows in [`Self::check`].
+    ///
+    /// # Safety
+    ///
+    /// The handshake is for rows and has been left to the caller, who alone calls this, between publish and combine.
+    pub unsafe fn answer(&self, stream: &Stream, compute: impl FnOnce(Request<'_>) -> Result<()>) -> Result<()> {
+        while !self.is_called() && !stream.is_idle()? {
+            std::hint::spin_loop();
+        }
+        if let Some(sequence) = self.mailbox.unanswered().filter(|_| self.check().is_ok()) {
+            // SAFETY: nobody else serves, and without a failure every earlier ring has been answered.
+            self.mailbox.answer(sequence, Duration::ZERO, || unsafe { self.mailbox.request() }.fulfil(compute));
+        }
+        Ok(())
+    }
+
     /// The failure that has ended the handshake, if any.
     pub fn check(&self) -> Result<()> {
         match &*self.mailbox.failure() {
@@ -160,6 +190,7 @@ impl Handshake {
         let Mailbox { memory, gate, answers, rows, .. } = &*self.mailbox;
         let mut spin_ns = 0;
         match self.wait {
+            _ if self.is_left_to_caller() => {}
             // The watchdog refuses the request first; this deadline is for a host that has stopped altogether.
             Wait::Spin => spin_ns = u64::try_from((2 * self.deadline).as_nanos()).unwrap_or(u64::MAX),
             Wait::Host => {

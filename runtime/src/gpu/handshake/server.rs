@@ -1,6 +1,5 @@
 //! The two threads on the CPU's end of the handshake: one serves requests, and one watches the clock.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{Receiver, Sender, channel};
@@ -29,12 +28,8 @@ impl Work {
     /// Returns how many values of `x` the request had. The caller alone serves, and the doorbell has rung anew.
     unsafe fn serve(&mut self, mailbox: &Mailbox) -> Result<usize> {
         match self {
-            Self::Rows(compute) => {
-                // SAFETY: this is the one call for this ring.
-                let request = unsafe { mailbox.request() };
-                let values = request.step.x.len();
-                compute(request).map(|()| values)
-            }
+            // SAFETY: this is the one call for this ring.
+            Self::Rows(compute) => unsafe { mailbox.request() }.fulfil(compute),
             Self::Staging(copy) => {
                 // SAFETY: this is the one call for this ring, in a mailbox that was made for this work.
                 copy(unsafe { mailbox.staging_request() }).map(|()| 0)
@@ -54,17 +49,23 @@ pub trait Sideline: Send {
 pub struct Server {
     sidelines: Sender<Box<dyn Sideline>>,
     mailbox: Arc<Mailbox>,
+    _watchdog: Thread,
+    /// `None` once the caller answers.
+    doorbell: Option<Thread>,
+}
+
+struct Thread {
     stop: Arc<AtomicBool>,
-    threads: Vec<JoinHandle<()>>,
+    handle: Option<JoinHandle<()>>,
 }
 
 impl Server {
     pub fn start(mailbox: &Arc<Mailbox>, work: Work, deadline: Duration) -> Result<Self> {
         let (sidelines, added) = channel();
-        let mut server = Self { sidelines, mailbox: mailbox.clone(), stop: Arc::default(), threads: Vec::new() };
-        server.spawn("ftgen-watchdog", move |mailbox, stop| watch(mailbox, stop, deadline))?;
-        server.spawn("ftgen-doorbell", move |mailbox, stop| serve(mailbox, stop, work, &added))?;
-        Ok(server)
+        let watchdog = Thread::spawn("ftgen-watchdog", mailbox, move |mailbox, stop| watch(mailbox, stop, deadline))?;
+        let doorbell =
+            Thread::spawn("ftgen-doorbell", mailbox, move |mailbox, stop| serve(mailbox, stop, work, &added))?;
+        Ok(Self { sidelines, mailbox: mailbox.clone(), _watchdog: watchdog, doorbell: Some(doorbell) })
     }
 
     pub fn add_sideline(&self, sideline: Box<dyn Sideline>) {
@@ -72,11 +73,13 @@ impl Server {
         let _ = self.sidelines.send(sideline);
     }
 
-    fn spawn(&mut self, name: &str, body: impl FnOnce(&Mailbox, &AtomicBool) + Send + 'static) -> Result<()> {
-        let (mailbox, stop) = (self.mailbox.clone(), self.stop.clone());
-        let thread = thread::Builder::new().name(name.into()).spawn(move || body(&mailbox, &stop));
-        self.threads.push(thread.map_err(|error| Error::Unavailable(format!("starting {name}: {error}")))?);
-        Ok(())
+    /// Ends the serving thread, which has answered every request.
+    pub fn leave_to_caller(&mut self) {
+        self.doorbell = None;
+    }
+
+    pub fn is_left_to_caller(&self) -> bool {
+        self.doorbell.is_none()
     }
 }
 
@@ -85,12 +88,34 @@ impl Drop for Server {
         // A worker that is stuck cannot be joined. It keeps the mailbox alive by itself.
         let stuck = self.mailbox.unanswered().is_some();
         self.mailbox.fail("the handshake was shut down");
+        if let Some(doorbell) = self.doorbell.as_mut().filter(|_| stuck) {
+            doorbell.handle = None;
+        }
+    }
+}
+
+impl Thread {
+    fn spawn(
+        name: &str,
+        mailbox: &Arc<Mailbox>,
+        body: impl FnOnce(&Mailbox, &AtomicBool) + Send + 'static,
+    ) -> Result<Self> {
+        let (mailbox, stop) = (mailbox.clone(), Arc::<AtomicBool>::default());
+        let own = stop.clone();
+        let handle = thread::Builder::new().name(name.into()).spawn(move || body(&mailbox, &own));
+        Ok(Self {
+            stop,
+            handle: Some(handle.map_err(|error| Error::Unavailable(format!("starting {name}: {error}")))?),
+        })
+    }
+}
+
+impl Drop for Thread {
+    fn drop(&mut self) {
         self.stop.store(true, Ordering::Relaxed);
-        for thread in self.threads.drain(..) {
-            thread.thread().unpark();
-            if !stuck {
-                drop(thread.join());
-            }
+        if let Some(handle) = self.handle.take() {
+            handle.thread().unpark();
+            drop(handle.join());
         }
     }
 }
@@ -119,15 +144,9 @@ fn serve(mailbox: &Mailbox, stop: &AtomicBool, mut work: Work, added: &Receiver<
             continue;
         }
         served = mailbox.doorbell();
-        let start = Instant::now();
         // SAFETY: this thread alone serves, and the doorbell has rung anew.
-        match catch_unwind(AssertUnwindSafe(|| unsafe { work.serve(mailbox) })) {
-            Ok(Ok(values)) => mailbox.reply(served, values, start.elapsed(), late),
-            Ok(Err(error)) => return mailbox.fail(&format!("the CPU's share of a step failed: {error}")),
-            Err(panic) => {
-                let message = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref().copied());
-                return mailbox.fail(&format!("a CPU worker panicked: {}", message.unwrap_or_default()));
-            }
+        if !mailbox.answer(served, late, || unsafe { work.serve(mailbox) }) {
+            return;
         }
     }
 }
