@@ -15,8 +15,6 @@ TEMPERATURE = 2.0
 class Vllm:
     def __init__(self, folder: str, settings: dict[str, Any]) -> None:
         os.environ |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_NO_USAGE_STATS": "1"}
-        # It would be used only for top-k sampling, and may be absent.
-        os.environ["VLLM_USE_FLASHINFER_SAMPLER"] = "0"
         import vllm
 
         self._sampling = vllm.SamplingParams

@@ -80,6 +80,8 @@ def test_vllm_holds_no_expert_and_its_blocks_are_right(run, models, family, sett
     assert result.returncode == 0, result.stderr
     assert not [name for name in result.output["parameters"] if "w13" in name or "w2" in name]
     assert (result.report["steps"], len(result.report["instances"])) == (2 * ranks, ranks)
+    stock_key, own_key = result.output["cache_keys"]
+    assert stock_key != own_key, "a model that was compiled with ftgen would be loaded without it, and the reverse"
     for got, layer in zip(result.output["blocks"], reference.model.layers, strict=True):
         want = layer.mlp(x.float()[None])
         # A router in bf16 may choose another expert for a token or two.

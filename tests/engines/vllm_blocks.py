@@ -13,6 +13,7 @@ import torch
 
 def work(rank, ranks, folder, given, output, settings):
     # The parent needs none of these, and they take long to import.
+    from vllm.compilation.caching import aot_compile_hash_factors
     from vllm.config import set_current_vllm_config
     from vllm.distributed import init_distributed_environment, initialize_model_parallel
     from vllm.engine.arg_utils import EngineArgs
@@ -30,13 +31,16 @@ def work(rank, ranks, folder, given, output, settings):
     with set_current_vllm_config(config), torch.no_grad():
         init_distributed_environment(ranks, rank, f"file://{output}.ranks", rank, "gloo")
         initialize_model_parallel(ranks)
+        cache_keys = [aot_compile_hash_factors(config)]
         model = get_model(vllm_config=config)
+        cache_keys.append(aot_compile_hash_factors(config))
         blocks = []
         for layer in model.model.layers:
             with set_forward_context(None, config, num_tokens=len(x)):
                 blocks.append(layer.mlp(x.clone()))
     if rank == 0:
-        torch.save({"blocks": blocks, "parameters": [name for name, _ in model.named_parameters()]}, output)
+        parameters = [name for name, _ in model.named_parameters()]
+        torch.save({"blocks": blocks, "parameters": parameters, "cache_keys": cache_keys}, output)
 
 
 if __name__ == "__main__":

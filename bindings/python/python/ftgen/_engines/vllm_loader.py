@@ -78,6 +78,9 @@ class Loader(DefaultModelLoader):  # type: ignore[misc]
     def create_model(self, vllm_config: Any, model_config: Any, prefix: str = "") -> Any:
         self._methods: list[Method] = []
         is_served = model_config is vllm_config.model_config and _can_serve(vllm_config)
+        if is_served:
+            # vLLM keeps compiled models by a hash of its settings, but they pad and sum as the experts' method says.
+            vllm_config.additional_config["ftgen"] = ftgen.__version__
         token = _building.set(self._methods if is_served else None)
         try:
             model = super().create_model(vllm_config=vllm_config, model_config=model_config, prefix=prefix)
@@ -118,6 +121,7 @@ def _can_serve(config: Any) -> bool:
         "vLLM's LoRA adapters need its own experts": config.lora_config is not None,
         "--enable-eplb moves experts among ranks": parallel.enable_eplb,
         "ftgen needs each rank's experts in one range": parallel.expert_placement_strategy != "linear",
+        "ftgen cannot add to this `additional_config`": not isinstance(config.additional_config, dict),
     }
     try:
         launch.refuse_any(obstacles)
