@@ -82,6 +82,9 @@ def test_vllm_holds_no_expert_and_its_blocks_are_right(run, models, family, sett
     assert (result.report["steps"], len(result.report["instances"])) == (2 * ranks, ranks)
     stock_key, own_key = result.output["cache_keys"]
     assert stock_key != own_key, "a model that was compiled with ftgen would be loaded without it, and the reverse"
+    # vLLM may take 92% of a card of 100 GiB, whatever others have taken.
+    crowded, half, empty = (size / 2**30 for size in result.output["left"])
+    assert 2 < crowded == half < 2.5 and empty - half == pytest.approx(8)
     for got, layer in zip(result.output["blocks"], reference.model.layers, strict=True):
         want = layer.mlp(x.float()[None])
         # A router in bf16 may choose another expert for a token or two.

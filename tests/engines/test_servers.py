@@ -27,10 +27,12 @@ LETTERS, ANSWER = string.ascii_letters + string.digits + "+-", 24
 # A long prompt takes the prefill kernels.
 PROMPTS = [torch.randint(len(LETTERS), [size], generator=torch.Generator().manual_seed(size)) for size in (3, 20, 700)]
 LAYERS, EXPERTS = 4, 128
-# What comes before the model, and the flag that grants a share of the card.
+# Qwen3's. The engines' logits, and so their need of memory, grow with it.
+VOCABULARY = 151_936
+# What comes before the model, the flag that grants a share of the card, and the GiB that fit about half the experts.
 SERVERS = {
-    "freetoken": (["-c", "from freetoken.cli import main; main()", "serve", "--model"], "--memory-ratio"),
-    "vllm": (["-m", "vllm.entrypoints.cli.main", "serve"], "--gpu-memory-utilization"),
+    "freetoken": (["-c", "from freetoken.cli import main; main()", "serve", "--model"], "--memory-ratio", 6),
+    "vllm": (["-m", "vllm.entrypoints.cli.main", "serve"], "--gpu-memory-utilization", 15),
 }
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -40,11 +42,13 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a G
 def model(tmp_path_factory):
     """Its folder, with 4.5 GiB of experts, and the same in f32."""
     torch.manual_seed(0)
-    sizes = dict(vocab_size=len(LETTERS), hidden_size=2048, head_dim=128, max_position_embeddings=1024)
+    sizes = dict(vocab_size=VOCABULARY, hidden_size=2048, head_dim=128, max_position_embeddings=1024)
     sizes |= dict(num_hidden_layers=LAYERS, num_attention_heads=4, num_key_value_heads=2)
     sizes |= dict(num_experts=EXPERTS, num_experts_per_tok=8, moe_intermediate_size=768, norm_topk_prob=True)
     config, folder = transformers.AutoConfig.for_model("qwen3_moe", **sizes), tmp_path_factory.mktemp("model")
     model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation="eager").requires_grad_(False)
+    # So only letters are ever the likeliest.
+    model.lm_head.weight[len(LETTERS) :] = 0
     model.bfloat16().save_pretrained(folder)
     vocabulary = {letter: number for number, letter in enumerate(LETTERS)}
     transformers.Qwen2Tokenizer(vocab=vocabulary, merges=[]).save_pretrained(folder)
@@ -64,7 +68,7 @@ def environment():
 def complete(port, prompt):
     body = dict(model="tiny", prompt="".join(LETTERS[token] for token in prompt), max_tokens=ANSWER, temperature=0)
     address, headers = f"http://127.0.0.1:{port}/v1/completions", {"Content-Type": "application/json"}
-    with LOOPBACK.open(urllib.request.Request(address, json.dumps(body).encode(), headers), timeout=200) as answer:
+    with LOOPBACK.open(urllib.request.Request(address, json.dumps(body).encode(), headers), timeout=100) as answer:
         return torch.tensor([LETTERS.index(letter) for letter in json.load(answer)["choices"][0]["text"]])
 
 
@@ -78,16 +82,27 @@ def wait_until_it_answers(server, port, log):
             time.sleep(0.5)
 
 
-@pytest.mark.parametrize(
-    ("engine", "granted_gib"), [("freetoken", None), ("freetoken", 4), ("vllm", None), ("vllm", 6.5)]
-)
-def test_the_server_completes_several_prompts_within_the_engines_memory(model, engine, granted_gib, tmp_path):
-    """By default the engines take most of the card, so these tests need it to themselves."""
-    (folder, reference), (start, share), log, port = model, SERVERS[engine], tmp_path / "log", free_port()
+@pytest.fixture
+def shrink_card():
+    """The engines take what is free, so these tests need the card to themselves."""
+    ballast = []
+    yield lambda gib: ballast.append(
+        torch.empty(torch.cuda.mem_get_info()[0] - int(gib * 2**30), dtype=torch.uint8, device="cuda")
+    )
+    ballast.clear()
+    torch.cuda.empty_cache()
+
+
+@pytest.mark.parametrize("memory", ["small card", "small share", "large card"])
+@pytest.mark.parametrize("engine", SERVERS)
+def test_the_server_completes_several_prompts_within_the_engines_memory(model, shrink_card, engine, memory, tmp_path):
+    (folder, reference), (start, share, small_gib), log, port = model, SERVERS[engine], tmp_path / "log", free_port()
     command = [FTGEN, "exec", "--report", tmp_path / "report", "--", sys.executable, *start, folder]
     command += ["--served-model-name", "tiny", "--host", "127.0.0.1", "--port", str(port)]
-    if granted_gib:
-        command += [share, str(granted_gib * 2**30 / torch.cuda.get_device_properties(0).total_memory)]
+    if memory == "small share":
+        command += [share, str(small_gib * 2**30 / torch.cuda.mem_get_info()[1])]
+    else:
+        shrink_card(small_gib if memory == "small card" else 24)
     with log.open("w") as stream:
         server = subprocess.Popen(command, env=environment(), stdout=stream, stderr=stream, start_new_session=True)
     try:
@@ -100,12 +115,13 @@ def test_the_server_completes_several_prompts_within_the_engines_memory(model, e
         server.wait(60)
 
     report = json.loads((tmp_path / "report").read_text())
-    (slots,) = report["instances"][0]["gpu"]["slots"]
+    (instance,) = report["instances"]
     assert report["steps"] and not report["declined"]
-    assert 0 < slots < LAYERS * EXPERTS if granted_gib else slots == LAYERS * EXPERTS
+    assert instance["backend"] == ("gpu" if memory == "large card" else "hybrid")
+    assert memory == "large card" or 0 < sum(instance["gpu"]["slots"]) < LAYERS * EXPERTS
     regrets = []
     for prompt, answer in zip(PROMPTS, answers, strict=True):
-        logits = reference(torch.cat([prompt, answer])[None]).logits[0, len(prompt) - 1 : -1]
+        logits = reference(torch.cat([prompt, answer])[None]).logits[0, len(prompt) - 1 : -1, : len(LETTERS)]
         regrets += ((logits.max(1).values - logits.gather(1, answer[:, None])[:, 0]) / logits.std(1)).tolist()
     # A wrong token lies two deviations below the best. A route that tips the other way costs a fraction of one.
     assert len(regrets) > 2 * ANSWER and torch.tensor(regrets).mean() < 0.05, regrets

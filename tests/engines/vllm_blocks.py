@@ -1,4 +1,4 @@
-"""Loads a model as a worker of vLLM does, and runs its MoE blocks. It knows nothing of ftgen.
+"""Loads a model as a worker of vLLM does, and runs its MoE blocks. It does not start ftgen.
 
     vllm_blocks.py MODEL INPUT OUTPUT SETTINGS RANKS
 
@@ -9,6 +9,8 @@ import json
 import sys
 
 import torch
+
+FREE = 20 << 30, 50 << 30, 100 << 30
 
 
 def work(rank, ranks, folder, given, output, settings):
@@ -40,7 +42,9 @@ def work(rank, ranks, folder, given, output, settings):
                 blocks.append(layer.mlp(x.clone()))
     if rank == 0:
         parameters = [name for name, _ in model.named_parameters()]
-        torch.save({"blocks": blocks, "parameters": parameters, "cache_keys": cache_keys}, output)
+        # Only a GPU makes the adapter ask this.
+        left = [sys.modules["ftgen._engines.vllm_memory"].bytes_to_leave(config, free, 100 << 30) for free in FREE]
+        torch.save({"blocks": blocks, "parameters": parameters, "cache_keys": cache_keys, "left": left}, output)
 
 
 if __name__ == "__main__":

@@ -7,10 +7,8 @@ from contextvars import ContextVar
 from typing import Any
 
 import torch
-from vllm.config import get_layers_from_vllm_config
 from vllm.distributed import get_world_group
 from vllm.model_executor.custom_op import PluggableLayer
-from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.model_loader import DefaultModelLoader, register_model_loader
@@ -18,10 +16,7 @@ from vllm.model_executor.models.gpt_oss import GptOssRoutedExperts
 from vllm.model_executor.models.utils import extract_layer_index
 
 import ftgen
-from ftgen._engines import launch
-
-# Activations and captured graphs. vLLM measures them only after the weights are loaded.
-HEADROOM_BYTES = 2 << 30
+from ftgen._engines import launch, vllm_memory
 
 # The methods of the model that is being built, if ftgen serves it. A draft model keeps its own experts.
 _building: ContextVar[list[Method] | None] = ContextVar("building", default=None)
@@ -141,19 +136,10 @@ def _options(config: Any, methods: list[Method]) -> dict[str, Any]:
     if world.world_size > 1:
         ranks_here = config.parallel_config.local_world_size
         own["rank"] = (world.local_rank % ranks_here, ranks_here)
-    budget = {"reserve_bytes": _bytes_to_leave(config)}
+    free, total = torch.cuda.mem_get_info()
+    budget = {"reserve_bytes": vllm_memory.bytes_to_leave(config, free + torch.cuda.memory_reserved(), total)}
     largest_graph = config.compilation_config.max_cudagraph_capture_size or 0
     return own | {"device": torch.cuda.current_device()} | launch.options_over(budget, largest_graph)
-
-
-def _bytes_to_leave(config: Any) -> int:
-    """vLLM gives its KV cache what is left. Unless told a size, that is room for one sequence of the full length."""
-    cache = config.cache_config
-    attentions = get_layers_from_vllm_config(config, AttentionLayerBase).values()
-    needs = filter(None, (attention.get_kv_cache_spec(config) for attention in attentions))
-    kv_bytes = cache.kv_cache_memory_bytes or sum(need.max_memory_usage_bytes(config) for need in needs)
-    not_granted = (1 - cache.gpu_memory_utilization) * torch.cuda.mem_get_info()[1]
-    return int(not_granted + kv_bytes + HEADROOM_BYTES)
 
 
 def register() -> None:
