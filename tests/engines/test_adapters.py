@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import gpt_oss
 import pytest
 import torch
 import transformers
@@ -35,7 +36,8 @@ def models(tmp_path_factory):
         folder = tmp_path_factory.mktemp(family)
         model.bfloat16().save_pretrained(folder)
         made[family] = folder, model.float()
-    return made
+    folder = tmp_path_factory.mktemp("mxfp4")
+    return made | {"gpt_oss in MXFP4": (folder, gpt_oss.save(folder, **sizes, **FAMILIES["gpt_oss"]))}
 
 
 @pytest.fixture
@@ -69,7 +71,7 @@ def inputs():
 @pytest.mark.parametrize(
     ("family", "settings", "ranks"),
     [
-        ("gpt_oss", {"enable_expert_parallel": True}, 2),
+        ("gpt_oss in MXFP4", {"enable_expert_parallel": True}, 2),
         pytest.param("gpt_oss", {}, 1, marks=pytest.mark.slow),
         pytest.param("qwen3_moe", {}, 2, marks=pytest.mark.slow),
     ],

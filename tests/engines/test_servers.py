@@ -1,4 +1,4 @@
-"""FreeToken and vLLM under `ftgen exec` on a GPU: their servers against transformers in f32, and looking ahead."""
+"""FreeToken, vLLM and `transformers serve` under `ftgen exec` on a GPU, against transformers in f32."""
 
 import json
 import os
@@ -11,6 +11,7 @@ import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import gpt_oss
 import pytest
 import torch
 import transformers
@@ -65,18 +66,19 @@ def environment():
     return variables | {"GLOO_SOCKET_IFNAME": "lo", "VLLM_HOST_IP": "127.0.0.1"}
 
 
-def complete(port, prompt):
-    body = dict(model="tiny", prompt="".join(LETTERS[token] for token in prompt), max_tokens=ANSWER, temperature=0)
+def complete(port, folder, prompt):
+    text = "".join(LETTERS[token] for token in prompt)
+    body = dict(model=str(folder), prompt=text, max_tokens=ANSWER, temperature=0)
     address, headers = f"http://127.0.0.1:{port}/v1/completions", {"Content-Type": "application/json"}
     with LOOPBACK.open(urllib.request.Request(address, json.dumps(body).encode(), headers), timeout=100) as answer:
         return torch.tensor([LETTERS.index(letter) for letter in json.load(answer)["choices"][0]["text"]])
 
 
-def wait_until_it_answers(server, port, log):
+def wait_until_it_answers(server, port, folder, log):
     deadline = time.monotonic() + 400
     while True:
         try:
-            return complete(port, PROMPTS[0])
+            return complete(port, folder, PROMPTS[0])
         except OSError:
             assert server.poll() is None and time.monotonic() < deadline, log.read_text()[-6000:]
             time.sleep(0.5)
@@ -93,22 +95,25 @@ def shrink_card():
     torch.cuda.empty_cache()
 
 
-@pytest.mark.parametrize("memory", ["small card", "small share", "large card"])
-@pytest.mark.parametrize("engine", SERVERS)
-def test_the_server_completes_several_prompts_within_the_engines_memory(model, shrink_card, engine, memory, tmp_path):
-    (folder, reference), (start, share, small_gib), log, port = model, SERVERS[engine], tmp_path / "log", free_port()
-    command = [FTGEN, "exec", "--report", tmp_path / "report", "--", sys.executable, *start, folder]
-    command += ["--served-model-name", "tiny", "--host", "127.0.0.1", "--port", str(port)]
-    if memory == "small share":
-        command += [share, str(small_gib * 2**30 / torch.cuda.mem_get_info()[1])]
-    else:
-        shrink_card(small_gib if memory == "small card" else 24)
+def assert_likeliest(reference, prompts, answers):
+    regrets = []
+    for prompt, answer in zip(prompts, answers, strict=True):
+        logits = reference(torch.cat([prompt, answer])[None]).logits[0, len(prompt) - 1 : -1, : len(LETTERS)]
+        regrets += ((logits.max(1).values - logits.gather(1, answer[:, None])[:, 0]) / logits.std(1)).tolist()
+    # A wrong token lies two deviations below the best. A route that tips the other way costs a fraction of one.
+    assert len(regrets) > 2 * ANSWER and torch.tensor(regrets).mean() < 0.05, regrets
+
+
+def assert_serves(model, start, flags, backend, tmp_path):
+    (folder, reference), log, port = model, tmp_path / "log", free_port()
+    command = [FTGEN, "exec", "--report", tmp_path / "report", "--", sys.executable, *start, folder, *flags]
+    command += ["--host", "127.0.0.1", "--port", str(port)]
     with log.open("w") as stream:
         server = subprocess.Popen(command, env=environment(), stdout=stream, stderr=stream, start_new_session=True)
     try:
-        wait_until_it_answers(server, port, log)
+        wait_until_it_answers(server, port, folder, log)
         with ThreadPoolExecutor() as pool:
-            answers = list(pool.map(lambda prompt: complete(port, prompt), PROMPTS))
+            answers = list(pool.map(lambda prompt: complete(port, folder, prompt), PROMPTS))
     finally:
         if server.poll() is None:
             os.killpg(server.pid, signal.SIGINT)
@@ -116,15 +121,42 @@ def test_the_server_completes_several_prompts_within_the_engines_memory(model, s
 
     report = json.loads((tmp_path / "report").read_text())
     (instance,) = report["instances"]
-    assert report["steps"] and not report["declined"]
-    assert instance["backend"] == ("gpu" if memory == "large card" else "hybrid")
-    assert memory == "large card" or 0 < sum(instance["gpu"]["slots"]) < LAYERS * EXPERTS
-    regrets = []
-    for prompt, answer in zip(PROMPTS, answers, strict=True):
-        logits = reference(torch.cat([prompt, answer])[None]).logits[0, len(prompt) - 1 : -1, : len(LETTERS)]
-        regrets += ((logits.max(1).values - logits.gather(1, answer[:, None])[:, 0]) / logits.std(1)).tolist()
-    # A wrong token lies two deviations below the best. A route that tips the other way costs a fraction of one.
-    assert len(regrets) > 2 * ANSWER and torch.tensor(regrets).mean() < 0.05, regrets
+    assert report["steps"] and not report["declined"] and instance["backend"] == backend
+    assert backend == "gpu" or 0 < sum(instance["gpu"]["slots"]) < LAYERS * EXPERTS
+    assert_likeliest(reference, PROMPTS, answers)
+
+
+@pytest.mark.parametrize("memory", ["small card", "small share", "large card"])
+@pytest.mark.parametrize("engine", SERVERS)
+def test_the_server_completes_several_prompts_within_the_engines_memory(model, shrink_card, engine, memory, tmp_path):
+    (start, share, small_gib), flags = SERVERS[engine], []
+    if memory == "small share":
+        flags = [share, str(small_gib * 2**30 / torch.cuda.mem_get_info()[1])]
+    else:
+        shrink_card(small_gib if memory == "small card" else 24)
+    assert_serves(model, start, flags, "gpu" if memory == "large card" else "hybrid", tmp_path)
+
+
+@pytest.mark.parametrize(("flags", "card_gib"), [([], 7.5), (["--continuous-batching"], 12.5)])
+def test_transformers_serves_on_a_small_card(model, shrink_card, flags, card_gib, tmp_path):
+    shrink_card(card_gib)
+    assert_serves(model, ["-m", "transformers.cli.transformers", "serve"], flags, "hybrid", tmp_path)
+
+
+def test_vllm_runs_gpt_oss(tmp_path):
+    """Its server would download the vocabulary of gpt-oss's chats, so this is the engine alone."""
+    torch.manual_seed(0)
+    sizes = dict(vocab_size=len(LETTERS), hidden_size=576, intermediate_size=288, num_hidden_layers=2)
+    reference = gpt_oss.save(tmp_path, **sizes, num_attention_heads=8, num_key_value_heads=2, num_local_experts=16)
+    script = f"""import json, vllm
+engine = vllm.LLM({str(tmp_path)!r}, skip_tokenizer_init=True, gpu_memory_utilization=0.1)
+sampling = vllm.SamplingParams(temperature=0, max_tokens={ANSWER}, ignore_eos=True, detokenize=False)
+results = engine.generate({[{"prompt_token_ids": prompt.tolist()} for prompt in PROMPTS]}, sampling)
+json.dump([result.outputs[0].token_ids for result in results], open("answers", "w"))"""
+    command = [FTGEN, "exec", "--slots", "8", "--report", "report", "--", sys.executable, "-c", script]
+    subprocess.run(command, cwd=tmp_path, env=environment(), check=True, timeout=600)
+    assert json.loads((tmp_path / "report").read_text())["instances"][0]["backend"] == "hybrid"
+    assert_likeliest(reference, PROMPTS, map(torch.tensor, json.loads((tmp_path / "answers").read_text())))
 
 
 @pytest.mark.parametrize("engine", SERVERS)

@@ -41,7 +41,7 @@ def test_the_server_chats_through_ftgen(tiny, tmp_path, flags):
         "--port",
         str(port),
     ]
-    command = [FTGEN, "exec", "--report", tmp_path / "report", "--", *serve, "--device", "cpu", *flags]
+    command = [FTGEN, "exec", "--report", tmp_path / "report", "--", *serve, *flags]
     kept = {name: os.environ[name] for name in ("PATH", "HOME", "PYTHONPATH", "FTGEN_CACHE") if name in os.environ}
     with (tmp_path / "log").open("w") as log:
         server = subprocess.Popen(command, env=kept | {"HF_HUB_OFFLINE": "1"}, stdout=log, stderr=log)
@@ -64,3 +64,19 @@ def test_the_server_chats_through_ftgen(tiny, tmp_path, flags):
         server.wait(60)
     assert answer["choices"][0]["message"]["content"].strip().startswith("w")
     assert json.loads((tmp_path / "report").read_text())["steps"] >= 2 * answer["usage"]["completion_tokens"]
+
+
+def test_the_cache_leaves_room_for_the_servers_settings():
+    pytest.importorskip("fastapi")
+    from ftgen._engines.transformers_serve import bytes_to_leave
+    from transformers.cli.serving.utils import GenerationState
+
+    def gib(**settings):
+        sizes = dict(num_hidden_layers=48, num_key_value_heads=4, head_dim=128, max_position_embeddings=262_144)
+        return bytes_to_leave(transformers.Qwen3MoeConfig(**sizes), GenerationState(**settings)) / 2**30
+
+    # Qwen3-30B-A3B keeps 96 KiB for each token, which is 3 GiB for 32,768.
+    assert 2 < gib() < 4 and gib(max_model_len=65_536) - gib(max_model_len=32_768) > 3
+    blocks = (transformers.ContinuousBatchingConfig(num_blocks=count) for count in (128, 256))
+    fewer, more = (gib(continuous_batching=True, cb_config=config) for config in blocks)
+    assert more - fewer == pytest.approx(3 / 0.9) and fewer > gib(continuous_batching=True) > gib()

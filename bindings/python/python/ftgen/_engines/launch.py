@@ -27,12 +27,14 @@ def options() -> dict[str, Any]:
     return dict(json.loads(os.environ.get("FTGEN_OPTIONS") or "{}"))
 
 
-def options_over(budget: dict[str, int], largest_graph: int) -> dict[str, Any]:
+def options_over(budget: dict[str, int], largest_graph: int | None = None) -> dict[str, Any]:
     """The user's options, and for the rest what the engine's settings imply."""
     given = options()
     if given.keys() & {"slots", "cache_bytes", "reserve_bytes"}:
         budget = {}
-    return {"max_decode_tokens": min(max(largest_graph, DECODE_TOKENS[0]), DECODE_TOKENS[-1])} | budget | given
+    if largest_graph is not None:
+        given.setdefault("max_decode_tokens", min(max(largest_graph, DECODE_TOKENS[0]), DECODE_TOKENS[-1]))
+    return budget | given
 
 
 def is_known(engine: str, version: str, known: str) -> bool:

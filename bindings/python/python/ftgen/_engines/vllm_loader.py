@@ -18,6 +18,9 @@ from vllm.model_executor.models.utils import extract_layer_index
 import ftgen
 from ftgen._engines import launch, vllm_memory
 
+# vLLM renames some checkpoints' quantization methods, to choose its own kernels.
+ORIGINAL_NAMES = {"gpt_oss_mxfp4": "mxfp4", "deepseek_v4_fp8": "fp8"}
+
 # The methods of the model that is being built, if ftgen serves it. A draft model keeps its own experts.
 _building: ContextVar[list[Method] | None] = ContextVar("building", default=None)
 
@@ -82,7 +85,7 @@ class Loader(DefaultModelLoader):  # type: ignore[misc]
         finally:
             _building.reset(token)
         if self._methods:
-            self._handover = ftgen.Handover(model_config.hf_config.to_dict(), **_options(vllm_config, self._methods))
+            self._handover = ftgen.Handover(_checkpoint_config(model_config), **_options(vllm_config, self._methods))
         elif is_served:
             launch.decline(model_config.model, "vLLM", "its expert layers are of a class of their own")
         return model
@@ -110,6 +113,15 @@ class Loader(DefaultModelLoader):  # type: ignore[misc]
         launch.announce(model_config.model, experts)
 
 
+def _checkpoint_config(model_config: Any) -> Any:
+    config = model_config.hf_config.to_dict()
+    for part in (config, config.get("text_config") or {}):
+        quantization = part.get("quantization_config") or {}
+        if name := ORIGINAL_NAMES.get(quantization.get("quant_method", "")):
+            part["quantization_config"] = quantization | {"quant_method": name}
+    return config
+
+
 def _can_serve(config: Any) -> bool:
     parallel = config.parallel_config
     obstacles = {
@@ -120,7 +132,7 @@ def _can_serve(config: Any) -> bool:
     }
     try:
         launch.refuse_any(obstacles)
-        ftgen.Handover(config.model_config.hf_config.to_dict(), **launch.options())
+        ftgen.Handover(_checkpoint_config(config.model_config), **launch.options())
     except ftgen.Error as error:
         launch.decline(config.model_config.model, "vLLM", error)
         return False

@@ -1,4 +1,4 @@
-"""The GPU memory that vLLM needs beside ftgen's cache. vLLM measures that only after the cache has been made."""
+"""The GPU memory that vLLM needs beside ftgen's cache."""
 
 from __future__ import annotations
 
@@ -6,11 +6,8 @@ from typing import Any
 
 from vllm.v1.worker.gpu.attn_utils import get_kv_cache_layer_configs
 
-# Captured graphs, and kernels that load late.
-FIXED_BYTES = 2 << 30
-# The sampler holds several f32 copies of each sequence's logits, and a layer many bf16 copies of each token.
-BYTES_PER_LOGIT = 24
-BYTES_PER_ACTIVATION = 64
+from ftgen._engines.budget import FIXED_BYTES, step_bytes
+
 IMAGE_ENCODER_BYTES = 2 << 30
 # vLLM keeps a step's peak free, and three quarters of that again.
 PEAKS_KEPT = 1.75
@@ -18,14 +15,11 @@ PEAKS_KEPT = 1.75
 
 def bytes_to_leave(config: Any, free_before_model: int, total: int) -> int:
     """vLLM gives its KV cache what is left. Unless told a size, that is room for one sequence of the full length."""
-    cache = config.cache_config
+    cache, model, limits = config.cache_config, config.model_config, config.scheduler_config
     one_sequence = sum(layer.max_memory_usage_bytes(config) for layer in get_kv_cache_layer_configs(config).values())
     not_granted = max(0, free_before_model - cache.resolved_gpu_memory_utilization * total)
-    return int(not_granted + (cache.kv_cache_memory_bytes or one_sequence) + FIXED_BYTES + PEAKS_KEPT * _peak(config))
-
-
-def _peak(config: Any) -> Any:
-    model, limits = config.model_config, config.scheduler_config
-    logits = BYTES_PER_LOGIT * limits.max_num_seqs * model.get_vocab_size()
-    activations = BYTES_PER_ACTIVATION * limits.max_num_batched_tokens * model.get_hidden_size()
-    return max(logits + activations, IMAGE_ENCODER_BYTES if model.is_multimodal_model else 0)
+    step = step_bytes(
+        limits.max_num_seqs, model.get_vocab_size(), limits.max_num_batched_tokens, model.get_hidden_size()
+    )
+    peak = max(step, IMAGE_ENCODER_BYTES if model.is_multimodal_model else 0)
+    return int(not_granted + (cache.kv_cache_memory_bytes or one_sequence) + FIXED_BYTES + PEAKS_KEPT * peak)
