@@ -62,7 +62,8 @@ def environment():
     variables = {name: os.environ[name] for name in kept if name in os.environ}
     variables["PYTHONPATH"] = os.pathsep.join([os.environ["PYTHONPATH"], os.environ["FTGEN_ENGINES"]])
     # These only keep the engines off the network.
-    variables |= {"HF_HUB_OFFLINE": "1", "VLLM_NO_USAGE_STATS": "1"}
+    variables |= {"HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "0"}
+    variables |= {"VLLM_NO_USAGE_STATS": "1", "FLASHINFER_CUBINS_REPOSITORY": ""}
     return variables | {"GLOO_SOCKET_IFNAME": "lo", "VLLM_HOST_IP": "127.0.0.1"}
 
 

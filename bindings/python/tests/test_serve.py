@@ -43,8 +43,9 @@ def test_the_server_chats_through_ftgen(tiny, tmp_path, flags):
     ]
     command = [FTGEN, "exec", "--report", tmp_path / "report", "--", *serve, *flags]
     kept = {name: os.environ[name] for name in ("PATH", "HOME", "PYTHONPATH", "FTGEN_CACHE") if name in os.environ}
+    offline = {"HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "0"}
     with (tmp_path / "log").open("w") as log:
-        server = subprocess.Popen(command, env=kept | {"HF_HUB_OFFLINE": "1"}, stdout=log, stderr=log)
+        server = subprocess.Popen(command, env=kept | offline, stdout=log, stderr=log)
     try:
         chat = {"model": str(folder), "messages": [{"role": "user", "content": "w5 w9 w77"}], "max_tokens": 5}
         address = f"http://127.0.0.1:{port}/v1/chat/completions"
