@@ -17,6 +17,18 @@ HIDDEN, EXPERTS, TOP_K, TOKENS = 256, 8, 2, 24
 FAMILIES = {
     "qwen3_moe": dict(num_experts=EXPERTS, moe_intermediate_size=128, norm_topk_prob=True),
     "gpt_oss": dict(num_local_experts=EXPERTS, swiglu_limit=2.0),
+    # The first scales the routed sum, the second weights the experts' input, and both have a shared expert.
+    "deepseek_v3": dict(
+        n_routed_experts=EXPERTS,
+        moe_intermediate_size=128,
+        first_k_dense_replace=0,
+        n_group=2,
+        topk_group=1,
+        num_key_value_heads=4,
+        topk_method="noaux_tc",
+        scoring_func="sigmoid",
+    ),
+    "llama4_text": dict(num_local_experts=EXPERTS, num_experts_per_tok=1, intermediate_size_mlp=128),
 }
 
 
@@ -28,7 +40,7 @@ def models(tmp_path_factory):
         sizes = dict(vocab_size=256, hidden_size=HIDDEN, intermediate_size=128, num_hidden_layers=2, head_dim=64)
         sizes |= dict(num_attention_heads=4, num_key_value_heads=2, num_experts_per_tok=TOP_K, initializer_range=0.08)
         model = transformers.AutoModelForCausalLM.from_config(
-            transformers.AutoConfig.for_model(family, **sizes, **settings), experts_implementation="eager"
+            transformers.AutoConfig.for_model(family, **sizes | settings), experts_implementation="eager"
         ).requires_grad_(False)
         for name, parameter in model.named_parameters():
             if name.endswith("proj_bias"):
@@ -74,6 +86,8 @@ def inputs():
         ("gpt_oss in MXFP4", {"enable_expert_parallel": True}, 2),
         pytest.param("gpt_oss", {}, 1, marks=pytest.mark.slow),
         pytest.param("qwen3_moe", {}, 2, marks=pytest.mark.slow),
+        pytest.param("deepseek_v3", {}, 1, marks=pytest.mark.slow),
+        pytest.param("llama4_text", {}, 1, marks=pytest.mark.slow),
     ],
 )
 def test_vllm_holds_no_expert_and_its_blocks_are_right(run, models, family, settings, ranks):
@@ -88,9 +102,9 @@ def test_vllm_holds_no_expert_and_its_blocks_are_right(run, models, family, sett
     crowded, half, empty = (size / 2**30 for size in result.output["left"])
     assert 2 < crowded == half < 2.5 and empty - half == pytest.approx(8)
     for got, layer in zip(result.output["blocks"], reference.model.layers, strict=True):
-        want = layer.mlp(x.float()[None])
+        want = (layer.feed_forward if family == "llama4_text" else layer.mlp)(x.float()[None])
         # A router in bf16 may choose another expert for a token or two.
-        assert errors(got, (want[0] if isinstance(want, tuple) else want)[0]).quantile(0.8) < 1.5e-2
+        assert errors(got, (want[0] if isinstance(want, tuple) else want).view_as(x)).quantile(0.8) < 1.5e-2
 
 
 @pytest.mark.parametrize("settings", [{"moe_cache_auto": True}, {"moe_cache_rate": 0.5}])

@@ -37,9 +37,11 @@ def work(rank, ranks, folder, given, output, settings):
         model = get_model(vllm_config=config)
         cache_keys.append(aot_compile_hash_factors(config))
         blocks = []
-        for layer in model.model.layers:
+        for block in (
+            module for module in model.modules() if isinstance(getattr(module, "experts", None), torch.nn.Module)
+        ):
             with set_forward_context(None, config, num_tokens=len(x)):
-                blocks.append(layer.mlp(x.clone()))
+                blocks.append(block(x.clone()))
     if rank == 0:
         parameters = [name for name, _ in model.named_parameters()]
         # Only a GPU makes the adapter ask this.
