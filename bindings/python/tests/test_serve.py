@@ -19,10 +19,10 @@ from conftest import FTGEN
 DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
-@pytest.mark.parametrize("flags", [[], pytest.param(["--continuous-batching"], marks=pytest.mark.slow)])
-def test_the_server_chats_through_ftgen(tiny, tmp_path, flags):
+def chat_with(model, tmp_path, flags=()):
+    """The server's answer, and ftgen's report."""
     pytest.importorskip("fastapi")
-    folder = shutil.copytree(tiny, tmp_path / "model")
+    folder = shutil.copytree(model, tmp_path / "model")
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{number}": number for number in range(257)}, "w0"))
     words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     template = "{% for message in messages %}{{ message.content }} {% endfor %}"
@@ -63,8 +63,21 @@ def test_the_server_chats_through_ftgen(tiny, tmp_path, flags):
     finally:
         server.send_signal(signal.SIGINT)
         server.wait(60)
+    return answer, json.loads((tmp_path / "report").read_text())
+
+
+@pytest.mark.parametrize("flags", [[], pytest.param(["--continuous-batching"], marks=pytest.mark.slow)])
+def test_the_server_chats_through_ftgen(tiny, tmp_path, flags):
+    answer, report = chat_with(tiny, tmp_path, flags)
     assert answer["choices"][0]["message"]["content"].strip().startswith("w")
-    assert json.loads((tmp_path / "report").read_text())["steps"] >= 2 * answer["usage"]["completion_tokens"]
+    assert report["steps"] >= 2 * answer["usage"]["completion_tokens"]
+
+
+def test_a_model_with_neither_experts_nor_attention_is_left_to_the_server(tmp_path):
+    config = transformers.MambaConfig(vocab_size=257, hidden_size=64, num_hidden_layers=1)
+    transformers.MambaForCausalLM(config).save_pretrained(tmp_path / "mamba")
+    answer, report = chat_with(tmp_path / "mamba", tmp_path)
+    assert answer["usage"]["completion_tokens"] and report["declined"] and not report["steps"]
 
 
 def test_the_cache_leaves_room_for_the_servers_settings():

@@ -14,6 +14,8 @@ from ftgen._engines.budget import FIXED_BYTES, step_bytes
 USUAL_LENGTH = 8192
 # The defaults of continuous batching.
 BATCH_TOKENS, BATCH_SEQUENCES, BATCH_SHARE = 8192, 1024, 0.9
+# What the estimate needs of a configuration.
+SIZES = "vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads"
 
 
 def adapt(model_manager: ModuleType) -> None:
@@ -28,13 +30,13 @@ def adapt(model_manager: ModuleType) -> None:
 
     def load_model(loader: Any, model_id: str, *arguments: Any, **keywords: Any) -> Any:
         path, revision, gguf_file = model_manager.parse_model_id(model_id)
-        budget = {"reserve_bytes": bytes_to_leave(loader.load_config(model_id)[0], loader.ftgen_settings)}
-        options = launch.options_over(budget) | dict(revision=revision, dtype=loader.dtype, device_map=loader.device)
+        options = dict(revision=revision, dtype=loader.dtype, device_map=loader.device)
         options |= dict(attn_implementation=loader.attn_implementation, trust_remote_code=loader.trust_remote_code)
         try:
             if gguf_file or loader.get_quantization_config():
                 raise ftgen.Error("ftgen serves neither a GGUF file nor --quantization under transformers")
-            model = ftgen.hf.load(path, **options)
+            budget = _budget(loader.load_config(model_id)[0], loader.ftgen_settings)
+            model = ftgen.hf.load(path, **launch.options_over(budget) | options)
         except ftgen.Error as error:
             launch.decline(path, "transformers", error)
             return stock(loader, model_id, *arguments, **keywords)
@@ -43,6 +45,12 @@ def adapt(model_manager: ModuleType) -> None:
 
     model_manager.ModelLoader._load_model = load_model
     model_manager.EngineClient.start_process = staticmethod(start_process)
+
+
+def _budget(config: Any, settings: Any) -> dict[str, int]:
+    """Every model comes here, also those of other kinds, which ftgen is about to decline."""
+    has_sizes = all(hasattr(config.get_text_config(), name) for name in SIZES)
+    return {"reserve_bytes": bytes_to_leave(config, settings)} if has_sizes else {}
 
 
 def bytes_to_leave(config: Any, settings: Any) -> int:
