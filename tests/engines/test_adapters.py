@@ -84,6 +84,7 @@ def inputs():
     ("family", "settings", "ranks"),
     [
         ("gpt_oss in MXFP4", {"enable_expert_parallel": True}, 2),
+        pytest.param("gpt_oss", {"enable_expert_parallel": True}, 2, marks=pytest.mark.slow),
         pytest.param("gpt_oss", {}, 1, marks=pytest.mark.slow),
         pytest.param("qwen3_moe", {}, 2, marks=pytest.mark.slow),
         pytest.param("deepseek_v3", {}, 1, marks=pytest.mark.slow),

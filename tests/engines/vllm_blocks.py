@@ -13,6 +13,10 @@ import torch
 FREE = 20 << 30, 50 << 30, 100 << 30
 
 
+def has_experts(module):
+    return isinstance(getattr(module, "experts", None), torch.nn.Module)
+
+
 def work(rank, ranks, folder, given, output, settings):
     # The parent needs none of these, and they take long to import.
     from vllm.compilation.caching import aot_compile_hash_factors
@@ -37,9 +41,7 @@ def work(rank, ranks, folder, given, output, settings):
         model = get_model(vllm_config=config)
         cache_keys.append(aot_compile_hash_factors(config))
         blocks = []
-        for block in (
-            module for module in model.modules() if isinstance(getattr(module, "experts", None), torch.nn.Module)
-        ):
+        for block in filter(has_experts, model.modules()):
             with set_forward_context(None, config, num_tokens=len(x)):
                 blocks.append(block(x.clone()))
     if rank == 0:

@@ -87,7 +87,7 @@ def test_on_llama_cpps_busy_threads_the_cache_learns_and_looks_ahead(too_large, 
     ours, stock, report = both(too_large, "--cpu-moe", "-c", "2048", *flags, build=build, n_probs=1)
     assert_same_probabilities(ours, stock)
     (gpu,) = (instance["gpu"] for instance in report["instances"])
-    assert takes_turns(report) and not report["declined"]
+    assert report["steps"] > 30 and takes_turns(report) and not report["declined"]
     assert 0 < gpu["total"]["fetched"] < gpu["total"]["missing"] < gpu["total"]["active"], gpu
     assert_looks_ahead(gpu)
 
