@@ -28,6 +28,8 @@ FAMILIES = {
         topk_method="noaux_tc",
         scoring_func="sigmoid",
     ),
+    # vLLM runs this one through its transformers backend.
+    "qwen2_moe": dict(num_experts=EXPERTS, moe_intermediate_size=128, shared_expert_intermediate_size=128),
     "llama4_text": dict(num_local_experts=EXPERTS, num_experts_per_tok=1, intermediate_size_mlp=128),
 }
 
@@ -87,6 +89,11 @@ def inputs():
         pytest.param("gpt_oss", {"enable_expert_parallel": True}, 2, marks=pytest.mark.slow),
         pytest.param("gpt_oss", {}, 1, marks=pytest.mark.slow),
         pytest.param("qwen3_moe", {}, 2, marks=pytest.mark.slow),
+        pytest.param("qwen3_moe", {"data_parallel_size": 2}, 2, marks=pytest.mark.slow),
+        pytest.param(
+            "deepseek_v3", {"data_parallel_size": 2, "enable_expert_parallel": True}, 2, marks=pytest.mark.slow
+        ),
+        pytest.param("qwen2_moe", {}, 2, marks=pytest.mark.slow),
         pytest.param("deepseek_v3", {}, 1, marks=pytest.mark.slow),
         pytest.param("llama4_text", {}, 1, marks=pytest.mark.slow),
     ],
@@ -105,7 +112,24 @@ def test_vllm_holds_no_expert_and_its_blocks_are_right(run, models, family, sett
     for got, layer in zip(result.output["blocks"], reference.model.layers, strict=True):
         want = (layer.feed_forward if family == "llama4_text" else layer.mlp)(x.float()[None])
         # A router in bf16 may choose another expert for a token or two.
-        assert errors(got, (want[0] if isinstance(want, tuple) else want).view_as(x)).quantile(0.8) < 1.5e-2
+        assert errors(got.view_as(x), (want[0] if isinstance(want, tuple) else want).view_as(x)).quantile(0.8) < 1.5e-2
+
+
+@pytest.mark.slow
+def test_vllm_keeps_its_experts_under_settings_that_ftgen_cannot_honour(run, models):
+    exchange = {"data_parallel_size": 2, "enable_expert_parallel": True, "all2all_backend": "deepep_low_latency"}
+    cases = {
+        "LoRA": ({"enable_lora": True}, {}),
+        "--all2all-backend": (exchange, {}),
+        "--weight-transfer-config": ({"weight_transfer_config": {"backend": "ipc"}}, {}),
+        "VLLM_BATCH_INVARIANT": ({}, {"VLLM_BATCH_INVARIANT": "1"}),
+        "shared experts": ({}, {"VLLM_ROCM_USE_AITER_FUSION_SHARED_EXPERTS": "1"}),
+    }
+    result = run("vllm_settings.py", models["qwen3_moe"][0], [({}, {}), *cases.values()])
+    assert result.returncode == 0, result.stderr
+    assert result.output == [True] + [False] * len(cases)
+    for words, declined in zip(cases, result.report["declined"], strict=True):
+        assert words in declined["reason"]
 
 
 @pytest.mark.parametrize("settings", [{"moe_cache_auto": True}, {"moe_cache_rate": 0.5}])

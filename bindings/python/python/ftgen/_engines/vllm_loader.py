@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator
 from contextvars import ContextVar
-from typing import Any
+from functools import cache
+from typing import Any, NoReturn
 
 import torch
-from vllm.distributed import get_world_group
+from vllm import envs
+from vllm.distributed import get_node_count, get_world_group
 from vllm.model_executor.custom_op import PluggableLayer
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
@@ -70,15 +73,27 @@ class WeightlessGptOss(Weightless, GptOssRoutedExperts):  # type: ignore[misc]
     pass
 
 
+@cache
+def _register_for_transformers_backend() -> None:
+    """Its module imports much of vLLM's server, which other models do without."""
+    from vllm.model_executor.models.transformers.moe import TransformersRoutedExperts
+
+    @PluggableLayer.register_oot(name="TransformersRoutedExperts")
+    class WeightlessTransformers(Weightless, TransformersRoutedExperts):  # type: ignore[misc]
+        pass
+
+
 class Loader(DefaultModelLoader):  # type: ignore[misc]
     _handover: ftgen.Handover | None = None
 
     def create_model(self, vllm_config: Any, model_config: Any, prefix: str = "") -> Any:
         self._methods: list[Method] = []
-        is_served = model_config is vllm_config.model_config and _can_serve(vllm_config)
+        is_served = model_config is vllm_config.model_config and can_serve(vllm_config)
         if is_served:
             # vLLM keeps compiled models by a hash of its settings, but they pad and sum as the experts' method says.
             vllm_config.additional_config["ftgen"] = ftgen.__version__
+        if is_served and model_config.using_transformers_backend():
+            _register_for_transformers_backend()
         token = _building.set(self._methods if is_served else None)
         try:
             model = super().create_model(vllm_config=vllm_config, model_config=model_config, prefix=prefix)
@@ -110,7 +125,13 @@ class Loader(DefaultModelLoader):  # type: ignore[misc]
             if method.shape != (layer.hidden, layer.experts, layer.top_k):
                 raise ftgen.Error(f"vLLM's layer {layer.number} is not the checkpoint's; run it without `ftgen exec`")
             method.experts = experts
+        model.load_weights = _refuse_new_weights
         launch.announce(model_config.model, experts)
+
+
+def _refuse_new_weights(weights: Any) -> NoReturn:
+    """vLLM would change the rest of the model, and leave the old experts in it."""
+    raise ftgen.Error("ftgen cannot replace the weights of a running model; run it without `ftgen exec`")
 
 
 def _checkpoint_config(model_config: Any) -> Any:
@@ -122,12 +143,17 @@ def _checkpoint_config(model_config: Any) -> Any:
     return config
 
 
-def _can_serve(config: Any) -> bool:
+def can_serve(config: Any) -> bool:
     parallel = config.parallel_config
+    sends_routes = parallel.use_all2all and parallel.all2all_backend != "allgather_reducescatter"
     obstacles = {
         "vLLM's LoRA adapters need its own experts": config.lora_config is not None,
         "--enable-eplb moves experts among ranks": parallel.enable_eplb,
         "ftgen needs each rank's experts in one range": parallel.expert_placement_strategy != "linear",
+        "ftgen needs --all2all-backend allgather_reducescatter": sends_routes,
+        "--weight-transfer-config replaces the experts' weights": config.weight_transfer_config is not None,
+        "a token's last bits depend on its batch, against VLLM_BATCH_INVARIANT": envs.VLLM_BATCH_INVARIANT,
+        "AITER's fusion puts the shared experts among the routed ones": envs.VLLM_ROCM_USE_AITER_FUSION_SHARED_EXPERTS,
         "ftgen cannot add to this `additional_config`": not isinstance(config.additional_config, dict),
     }
     try:
@@ -139,15 +165,20 @@ def _can_serve(config: Any) -> bool:
     return True
 
 
+def rank_on_this_host() -> tuple[int, int]:
+    """Data-parallel replicas share the cores too, though `local_world_size` leaves them out."""
+    world = get_world_group()
+    ranks_here = math.ceil(world.world_size / get_node_count())
+    return world.rank % ranks_here, ranks_here
+
+
 def _options(config: Any, methods: list[Method]) -> dict[str, Any]:
     own: dict[str, Any] = {"layers": [method.number for method in methods], "experts": methods[0].owned}
     if config.device_config.device_type == "cpu":
         # vLLM has already given each rank's OpenMP team its own cores.
         return own | {"backend": "cpu", "openmp": True} | launch.options()
-    world = get_world_group()
-    if world.world_size > 1:
-        ranks_here = config.parallel_config.local_world_size
-        own["rank"] = (world.local_rank % ranks_here, ranks_here)
+    if get_world_group().world_size > 1:
+        own["rank"] = rank_on_this_host()
     free, total = torch.cuda.mem_get_info()
     budget = {"reserve_bytes": vllm_memory.bytes_to_leave(config, free + torch.cuda.memory_reserved(), total)}
     largest_graph = config.compilation_config.max_cudagraph_capture_size or 0
