@@ -1,5 +1,6 @@
 """`ftgen exec -- transformers serve`, on the loopback interface."""
 
+import contextlib
 import json
 import os
 import shutil
@@ -11,6 +12,7 @@ import time
 import urllib.request
 from pathlib import Path
 
+import ftgen
 import pytest
 import tokenizers
 import transformers
@@ -94,3 +96,20 @@ def test_the_cache_leaves_room_for_the_servers_settings():
     blocks = (transformers.ContinuousBatchingConfig(num_blocks=count) for count in (128, 256))
     fewer, more = (gib(continuous_batching=True, cb_config=config) for config in blocks)
     assert more - fewer == pytest.approx(3 / 0.9) and fewer > gib(continuous_batching=True) > gib()
+
+
+def test_every_kind_of_model_gets_a_budget_or_is_declined():
+    pytest.importorskip("fastapi")
+    from ftgen._engines.transformers_serve import bytes_to_leave
+    from transformers.cli.serving.utils import GenerationState
+
+    budgets = {}
+    for kind in transformers.CONFIG_MAPPING.keys():  # noqa: SIM118
+        try:
+            config = transformers.AutoConfig.for_model(kind)
+        except Exception:  # It has no defaults, or needs another package.
+            continue
+        with contextlib.suppress(ftgen.Error):
+            budgets[kind] = bytes_to_leave(config, GenerationState())
+    # Its heads differ from layer to layer.
+    assert "dots3_note" in budgets and "llama" not in budgets and min(budgets.values()) > 2**31

@@ -14,8 +14,6 @@ from ftgen._engines.budget import FIXED_BYTES, step_bytes
 USUAL_LENGTH = 8192
 # The defaults of continuous batching.
 BATCH_TOKENS, BATCH_SEQUENCES, BATCH_SHARE = 8192, 1024, 0.9
-# What the estimate needs of a configuration.
-SIZES = "vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads"
 
 
 def adapt(model_manager: ModuleType) -> None:
@@ -35,7 +33,7 @@ def adapt(model_manager: ModuleType) -> None:
         try:
             if gguf_file or loader.get_quantization_config():
                 raise ftgen.Error("ftgen serves neither a GGUF file nor --quantization under transformers")
-            budget = _budget(loader.load_config(model_id)[0], loader.ftgen_settings)
+            budget = {"reserve_bytes": bytes_to_leave(loader.load_config(model_id)[0], loader.ftgen_settings)}
             model = ftgen.hf.load(path, **launch.options_over(budget) | options)
         except ftgen.Error as error:
             launch.decline(path, "transformers", error)
@@ -47,14 +45,10 @@ def adapt(model_manager: ModuleType) -> None:
     model_manager.EngineClient.start_process = staticmethod(start_process)
 
 
-def _budget(config: Any, settings: Any) -> dict[str, int]:
-    """Every model comes here, also those of other kinds, which ftgen is about to decline."""
-    has_sizes = all(hasattr(config.get_text_config(), name) for name in SIZES)
-    return {"reserve_bytes": bytes_to_leave(config, settings)} if has_sizes else {}
-
-
 def bytes_to_leave(config: Any, settings: Any) -> int:
     """Room for the server's steps, and for the KV cache of one request or of `--cb-num-blocks`."""
+    # Models of every kind come here. This refuses those that ftgen does not serve, which may lack the sizes below.
+    ftgen.Handover(config.to_dict(), **launch.options())
     text = config.get_text_config()
     length = settings.max_model_len or min(settings.context_length(config) or USUAL_LENGTH, USUAL_LENGTH)
     kept, sequences, tokens, share = length, 1, length, 1.0
@@ -64,11 +58,11 @@ def bytes_to_leave(config: Any, settings: Any) -> int:
         tokens, share = given.max_batch_tokens or BATCH_TOKENS, given.max_memory_percent or BATCH_SHARE
         sequences = min(tokens, BATCH_SEQUENCES)
     step = step_bytes(sequences, text.vocab_size, tokens, text.hidden_size)
-    return int((kept * _kv_bytes_per_token(text) + step) / share) + FIXED_BYTES
+    return int((kept * sum(map(_kv_bytes_per_token, text.per_layer_config)) + step) / share) + FIXED_BYTES
 
 
-def _kv_bytes_per_token(text: Any) -> Any:
-    """As if every layer kept all keys and values in 16 bits."""
-    heads = getattr(text, "num_key_value_heads", None) or text.num_attention_heads
-    width = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
-    return 4 * text.num_hidden_layers * heads * width
+def _kv_bytes_per_token(layer: Any) -> Any:
+    """As if it kept all keys and values in 16 bits."""
+    heads = getattr(layer, "num_key_value_heads", None) or layer.num_attention_heads
+    width = getattr(layer, "head_dim", None) or layer.hidden_size // layer.num_attention_heads
+    return 4 * heads * width
