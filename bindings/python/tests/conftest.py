@@ -1,4 +1,6 @@
+import importlib
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -26,6 +28,13 @@ def save_model(folder, model_type, seed=0, **settings):
 def relative_error(got, want):
     got, want = (torch.as_tensor(array).double().cpu() for array in (got, want))
     return float((got - want).norm() / want.norm())
+
+
+@pytest.fixture(scope="session")
+def families():
+    """The module that has a tiny configuration of each family."""
+    sys.path.append(str(Path(__file__).parents[3] / "tests/checkpoints/fixtures"))
+    return importlib.import_module("families")
 
 
 @pytest.fixture(scope="session")

@@ -47,10 +47,7 @@ def test_experts_of_another_model_are_refused(tiny, tmp_path):
 
 
 @pytest.mark.parametrize("family", ["qwen3_vl_moe", "glm5_next", "minimax_m3_vl", "kimi_k25", "longcat_flash", "zaya"])
-def test_multimodal_and_skipping_families_load(family, tmp_path):
-    sys.path.append(str(Path(__file__).parents[3] / "tests/checkpoints/fixtures"))
-    import families
-
+def test_multimodal_and_skipping_families_load(family, families, tmp_path):
     config = families.tiny_config(family, families.FAMILIES[family][0])
     if family == "longcat_flash":
         config.zero_expert_num, config.head_dim = 2, config.qk_rope_head_dim
@@ -60,6 +57,11 @@ def test_multimodal_and_skipping_families_load(family, tmp_path):
     with torch.no_grad():
         assert relative_error(model(PROMPT % 60).logits, own(PROMPT % 60).logits) < 1e-3
     assert model.ftgen_experts.report()["steps"] > 0
+
+
+def test_an_auto_class_is_refused_as_the_models_class(tiny):
+    with pytest.raises(ftgen.InputError, match="one model's own class"):
+        ftgen.hf.load(tiny, model_class=transformers.AutoModelForCausalLM)
 
 
 def test_a_static_cache_compiles_to_one_graph_with_the_same_tokens(tiny):

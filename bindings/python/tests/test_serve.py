@@ -15,8 +15,9 @@ from pathlib import Path
 import ftgen
 import pytest
 import tokenizers
+import torch
 import transformers
-from conftest import FTGEN
+from conftest import FTGEN, relative_error
 
 DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
@@ -80,6 +81,32 @@ def test_a_model_with_neither_experts_nor_attention_is_left_to_the_server(tmp_pa
     transformers.MambaForCausalLM(config).save_pretrained(tmp_path / "mamba")
     answer, report = chat_with(tmp_path / "mamba", tmp_path)
     assert answer["usage"]["completion_tokens"] and report["declined"] and not report["steps"]
+
+
+@pytest.mark.parametrize(
+    ("family", "name"),
+    [
+        ("qwen3_5_moe", "Qwen3_5MoeForConditionalGeneration"),
+        ("gemma4", "Gemma4ForConditionalGeneration"),
+        ("qwen3_moe", "Qwen3MoeForSequenceClassification"),
+    ],
+)
+def test_it_loads_the_class_that_the_server_would(family, name, families, tmp_path, monkeypatch):
+    pytest.importorskip("fastapi")
+    from ftgen._engines.transformers_serve import adapt
+    from transformers.cli.serving import model_manager, utils
+
+    getattr(transformers, name)(families.tiny_config(family, families.FAMILIES[family][0])).save_pretrained(tmp_path)
+    loader = model_manager.ModelLoader("cpu")
+    loader.ftgen_settings, own = utils.GenerationState(), loader._load_model(str(tmp_path))
+    # So that they are restored afterwards.
+    for owner, method in (model_manager.ModelLoader, "_load_model"), (model_manager.EngineClient, "start_process"):
+        monkeypatch.setattr(owner, method, vars(owner)[method])
+    adapt(model_manager)
+    model, prompt = loader._load_model(str(tmp_path)), torch.tensor([[5, 9, 7]])
+    with torch.no_grad():
+        assert type(model) is type(own) and relative_error(model(prompt).logits, own(prompt).logits) < 1e-3
+    assert model.ftgen_experts.report()["steps"] > 0
 
 
 def test_the_cache_leaves_room_for_the_servers_settings():

@@ -16,7 +16,7 @@ import torch
 import transformers
 
 from ftgen._checkpoint import EXPERT_TENSORS, Checkpoint, adapter_refusal, is_expert_s
-from ftgen._errors import Error
+from ftgen._errors import Error, InputError
 from ftgen._experts import Experts
 
 EXPERT_MODULE = re.compile(r"(?:^|\.)layers\.(\d+)\.(?:\w+\.)?experts$")
@@ -53,13 +53,13 @@ class RoutedExperts(torch.nn.Module):
             raise adapter_refusal()
 
 
-def load_without_experts(checkpoint: Checkpoint, keywords: dict[str, Any], needs_no_experts: bool) -> Any:
+def load_without_experts(checkpoint: Checkpoint, kind: Any, keywords: dict[str, Any], needs_no_experts: bool) -> Any:
     """`needs_no_experts` says that they come from elsewhere, so their shards may be absent."""
     if checkpoint.is_gguf:
         folder, name = os.path.split(os.path.abspath(checkpoint.path))
         try:
             with _gguf_experts_hidden():
-                return _load(folder, keywords | {"gguf_file": name})
+                return _load(folder, kind, keywords | {"gguf_file": name})
         except (ValueError, NotImplementedError) as error:
             advice = "pass the model's folder or hub id, with this file as `gguf=`"
             raise Error(f"transformers cannot read {checkpoint.path} ({error}); {advice}") from error
@@ -68,10 +68,10 @@ def load_without_experts(checkpoint: Checkpoint, keywords: dict[str, Any], needs
     if not _has_quantizer(_config(checkpoint.path, keywords)):
         _refuse_dropped_scales(checkpoint.weight_map())
     if not needs_no_experts or len(set(checkpoint.weight_map().values())) < 2:
-        return _load(checkpoint.path, keywords)
+        return _load(checkpoint.path, kind, keywords)
     with tempfile.TemporaryDirectory() as view:
         checkpoint.link_without_experts(Path(view))
-        model = _load(view, keywords)
+        model = _load(view, kind, keywords)
     model.name_or_path = model.config.name_or_path = checkpoint.path
     return model
 
@@ -121,9 +121,11 @@ def _model_class(config: Any, trust_remote_code: Any) -> Any:
     return named[0]
 
 
-def _load(path: str, keywords: dict[str, Any]) -> Any:
+def _load(path: str, kind: Any, keywords: dict[str, Any]) -> Any:
     """Swaps the modules while the model is still empty, so that their weights are never read."""
-    original = _model_class(_config(path, keywords), keywords.get("trust_remote_code"))
+    original = kind or _model_class(_config(path, keywords), keywords.get("trust_remote_code"))
+    if transformers.PreTrainedModel not in getattr(original, "__mro__", ()):
+        raise InputError(f"model_class must be one model's own class, such as Qwen3MoeForCausalLM, not {kind!r}")
 
     def initialize(model: Any, *arguments: Any, **more: Any) -> None:
         original.__init__(model, *arguments, **more)

@@ -18,6 +18,7 @@ def load(
     *,
     gguf: str | os.PathLike[str] | None = None,
     device: Any = None,
+    model_class: Any = None,
     **options: Any,
 ) -> Any:
     """Loads a language model from a folder, a hub id or a GGUF file. torch never holds its routed experts.
@@ -25,7 +26,7 @@ def load(
     `gguf` names a GGUF file of the same model to take the experts from. `device` or `device_map` says where the other
     weights go: by default the GPU, unless the backend is `cpu`. `dtype`, `attn_implementation`, `trust_remote_code`,
     `revision`, `cache_dir` and `token` go to transformers, and other keywords to `Experts`, which the model has as
-    `ftgen_experts`.
+    `ftgen_experts`. `model_class` is the model's class in transformers: by default the one that generates from text.
     """
     import torch
 
@@ -41,7 +42,7 @@ def load(
     if options.get("adapter") not in (None, "none"):
         raise InputError("an adapter changes more than the experts; merge it with PEFT's merge_and_unload first")
     # The other weights go first, since the GPU's expert cache takes most of the memory that is left.
-    model = load_without_experts(checkpoint, keywords, needs_no_experts=bool(gguf))
+    model = load_without_experts(checkpoint, model_class, keywords, needs_no_experts=bool(gguf))
     if "device_map" not in keywords:
         on_gpu = options.get("backend") != "cpu" and torch.cuda.is_available()
         model = model.to(device if device is not None else "cuda" if on_gpu else "cpu")

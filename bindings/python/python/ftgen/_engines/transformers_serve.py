@@ -31,10 +31,11 @@ def adapt(model_manager: ModuleType) -> None:
         options = dict(revision=revision, dtype=loader.dtype, device_map=loader.device)
         options |= dict(attn_implementation=loader.attn_implementation, trust_remote_code=loader.trust_remote_code)
         try:
-            if gguf_file or loader.get_quantization_config():
-                raise ftgen.Error("ftgen serves neither a GGUF file nor --quantization under transformers")
-            budget = {"reserve_bytes": bytes_to_leave(loader.load_config(model_id)[0], loader.ftgen_settings)}
-            model = ftgen.hf.load(path, **launch.options_over(budget) | options)
+            if gguf_file or loader.get_quantization_config() or model_manager.decision_model_class(model_id):
+                raise ftgen.Error("ftgen serves no GGUF file, --quantization or decision head under transformers")
+            config = loader.load_config(model_id)[0]
+            budget = {"reserve_bytes": bytes_to_leave(config, loader.ftgen_settings)}
+            model = ftgen.hf.load(path, model_class=_servers_class(config), **launch.options_over(budget) | options)
         except ftgen.Error as error:
             launch.decline(path, "transformers", error)
             return stock(loader, model_id, *arguments, **keywords)
@@ -43,6 +44,14 @@ def adapt(model_manager: ModuleType) -> None:
 
     model_manager.ModelLoader._load_model = load_model
     model_manager.EngineClient.start_process = staticmethod(start_process)
+
+
+def _servers_class(config: Any) -> Any:
+    """The server prepares inputs for this class, and a model for text alone would refuse a multimodal one's."""
+    transformers = sys.modules["transformers"]
+    if type(config) in transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING:
+        return transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING[type(config)]
+    return getattr(transformers, config.architectures[0], None) if config.architectures else None
 
 
 def bytes_to_leave(config: Any, settings: Any) -> int:
