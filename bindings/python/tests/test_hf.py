@@ -46,7 +46,9 @@ def test_experts_of_another_model_are_refused(tiny, tmp_path):
         ftgen.hf.load(tiny, gguf=tmp_path, backend="cpu")
 
 
-@pytest.mark.parametrize("family", ["qwen3_vl_moe", "glm5_next", "minimax_m3_vl", "kimi_k25", "longcat_flash", "zaya"])
+@pytest.mark.parametrize(
+    "family", ["qwen3_vl_moe", "glm5_next", "minimax_m3_vl", "kimi_k25", "longcat_flash", "zaya", "diffusion_gemma"]
+)
 def test_multimodal_and_skipping_families_load(family, families, tmp_path):
     config = families.tiny_config(family, families.FAMILIES[family][0])
     if family == "longcat_flash":
@@ -54,9 +56,22 @@ def test_multimodal_and_skipping_families_load(family, families, tmp_path):
     kind = families.model_class(config)
     kind._from_config(config).save_pretrained(tmp_path)
     model, own = ftgen.hf.load(tmp_path, backend="cpu", precision="precise"), kind.from_pretrained(tmp_path)
-    with torch.no_grad():
-        assert relative_error(model(PROMPT % 60).logits, own(PROMPT % 60).logits) < 1e-3
-    assert model.ftgen_experts.report()["steps"] > 0
+
+    @torch.no_grad()
+    def logits(model):
+        # DiffusionGemma starts from random tokens.
+        torch.manual_seed(0)
+        return model(PROMPT % 60).logits
+
+    assert relative_error(logits(model), logits(own)) < 1e-3 and model.ftgen_experts.report()["steps"] > 0
+
+
+def test_two_stacks_with_experts_of_their_own_are_refused(families, tmp_path):
+    config = families.tiny_config("diffusion_gemma", {})
+    config.tie_word_embeddings = False
+    families.model_class(config)._from_config(config).save_pretrained(tmp_path)
+    with pytest.raises(ftgen.Error, match="two stacks"):
+        ftgen.hf.load(tmp_path, backend="cpu")
 
 
 def test_an_auto_class_is_refused_as_the_models_class(tiny):

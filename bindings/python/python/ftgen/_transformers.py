@@ -130,6 +130,7 @@ def _load(path: str, kind: Any, keywords: dict[str, Any]) -> Any:
     def initialize(model: Any, *arguments: Any, **more: Any) -> None:
         original.__init__(model, *arguments, **more)
         replace_experts(model)
+        _untie_experts(model)
         ignored = model._keys_to_ignore_on_load_unexpected or []
         model._keys_to_ignore_on_load_unexpected = {*ignored, *EXPERT_TENSORS}
 
@@ -139,6 +140,15 @@ def _load(path: str, kind: Any, keywords: dict[str, Any]) -> Any:
     model.__class__ = original
     replace_experts(model)  # a quantizer may have put its own modules there
     return model
+
+
+def _untie_experts(model: Any) -> None:
+    """DiffusionGemma has two stacks of layers with the same weights, so both can use ftgen's experts."""
+    tied = model.all_tied_weights_keys
+    layers = [module.layer for module in model.modules() if isinstance(module, RoutedExperts)]
+    if len(set(layers)) < len(layers) and not any(map(is_expert_s, tied)):
+        raise Error("the model has two stacks of layers, each with experts of its own")
+    model.all_tied_weights_keys = {name: source for name, source in tied.items() if not is_expert_s(name)}
 
 
 def replace_experts(model: Any) -> None:
