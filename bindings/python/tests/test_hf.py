@@ -46,13 +46,16 @@ def test_experts_of_another_model_are_refused(tiny, tmp_path):
         ftgen.hf.load(tiny, gguf=tmp_path, backend="cpu")
 
 
-@pytest.mark.parametrize(
-    "family", ["qwen3_vl_moe", "glm5_next", "minimax_m3_vl", "kimi_k25", "longcat_flash", "zaya", "diffusion_gemma"]
-)
+MULTIMODAL = ["qwen3_vl_moe", "qwen3_omni_moe_thinker", "glm5_next", "minimax_m3_vl", "kimi_k25", "diffusion_gemma"]
+
+
+@pytest.mark.parametrize("family", [*MULTIMODAL, "longcat_flash", "zaya"])
 def test_multimodal_and_skipping_families_load(family, families, tmp_path):
     config = families.tiny_config(family, families.FAMILIES[family][0])
     if family == "longcat_flash":
         config.zero_expert_num, config.head_dim = 2, config.qk_rope_head_dim
+    if family == "qwen3_omni_moe_thinker":
+        config.audio_config = type(config.audio_config)(encoder_layers=1, d_model=80, encoder_ffn_dim=64)
     kind = families.model_class(config)
     kind._from_config(config).save_pretrained(tmp_path)
     model, own = ftgen.hf.load(tmp_path, backend="cpu", precision="precise"), kind.from_pretrained(tmp_path)

@@ -158,8 +158,11 @@ def replace_experts(model: Any) -> None:
             continue
         if getattr(module, "has_post_expert_norm", False):
             raise Error(f"{kind} normalizes each expert's output, which ftgen does not do")
-        if kind == "Llama4TextExperts":
-            block = model.get_submodule(name.removesuffix(".experts"))
+        block = model.get_submodule(name.removesuffix(".experts"))
+        if kind == "Qwen3OmniMoeThinkerTextExperts":
+            # transformers would initialize the experts' weights through their block.
+            block._is_hf_initialized = True
+        elif kind == "Llama4TextExperts":
             block.forward = llama4_forward.__get__(block)
         elif not hasattr(module, "has_gate") and "Experts" not in kind:
             raise Error(f"{name} is a {kind}, which does not follow transformers' interface for experts")
