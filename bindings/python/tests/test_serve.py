@@ -5,7 +5,6 @@ import json
 import os
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -19,7 +18,9 @@ import torch
 import transformers
 from conftest import FTGEN, relative_error
 
-DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+sys.path.append(str(Path(__file__).parents[3] / "benches/llama_cpp"))
+
+from server import LOOPBACK, free_port, wait_until_ready
 
 
 def chat_with(model, tmp_path, flags=()):
@@ -31,37 +32,19 @@ def chat_with(model, tmp_path, flags=()):
     template = "{% for message in messages %}{{ message.content }} {% endfor %}"
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="w2", chat_template=template)
     tokenizer.save_pretrained(folder)
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-
-    serve = [
-        Path(sys.executable).with_name("transformers"),
-        "serve",
-        folder,
-        "--host",
-        "127.0.0.1",
-        "--port",
-        str(port),
-    ]
+    port = str(free_port())
+    serve = [Path(sys.executable).with_name("transformers"), "serve", folder, "--host", "127.0.0.1", "--port", port]
     command = [FTGEN, "exec", "--report", tmp_path / "report", "--", *serve, *flags]
     kept = {name: os.environ[name] for name in ("PATH", "HOME", "PYTHONPATH", "FTGEN_CACHE") if name in os.environ}
     offline = {"HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "0"}
-    with (tmp_path / "log").open("w") as log:
-        server = subprocess.Popen(command, env=kept | offline, stdout=log, stderr=log)
+    server, address = subprocess.Popen(command, env=kept | offline), f"http://127.0.0.1:{port}"
     try:
+        wait_until_ready(server, address)
         chat = {"model": str(folder), "messages": [{"role": "user", "content": "w5 w9 w77"}], "max_tokens": 5}
-        address = f"http://127.0.0.1:{port}/v1/chat/completions"
-        request = urllib.request.Request(address, json.dumps(chat).encode(), {"Content-Type": "application/json"})
-        deadline = time.monotonic() + 200
-        while True:
-            assert server.poll() is None and time.monotonic() < deadline, (tmp_path / "log").read_text()
-            try:
-                answer = json.load(DIRECT.open(request, timeout=200))
-                break
-            except urllib.error.URLError as error:
-                assert isinstance(error.reason, ConnectionRefusedError), (tmp_path / "log").read_text()
-                time.sleep(0.5)
+        body, headers = json.dumps(chat).encode(), {"Content-Type": "application/json"}
+        request = urllib.request.Request(f"{address}/v1/chat/completions", body, headers)
+        answer = json.load(LOOPBACK.open(request, timeout=200))
+        # The model's process writes its report twice a second.
         time.sleep(1)
     finally:
         server.send_signal(signal.SIGINT)

@@ -61,7 +61,7 @@ class Weightless(RoutedExperts):  # type: ignore[misc]
         return methods[-1]
 
     def load_weights(self, weights: Iterable[tuple[str, Any]]) -> Any:
-        """What still comes here is another rank's, or a scale of activations."""
+        """ftgen has taken the experts' tensors. vLLM would skip the others under this name too."""
         if not isinstance(self.quant_method, Method):
             return super().load_weights(weights)
         for _ in weights:
