@@ -61,7 +61,7 @@ def work(rank, ranks, folder, given, output, settings):
                 blocks.append(block(x.clone()[None] if config.model_config.using_transformers_backend() else x.clone()))
         # The experts would keep their old weights.
         with pytest.raises(Exception, match="cannot replace"):
-            get_model_loader(config.load_config).load_weights(model, config.model_config)
+            get_model_loader(config.load_config).reload_model(config, config.model_config, model)
     # Only a GPU makes the adapter ask for its share of the cores, and of the memory.
     assert sys.modules["ftgen._engines.vllm_loader"].rank_on_this_host() == (rank, ranks)
     if rank == 0:

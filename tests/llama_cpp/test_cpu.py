@@ -23,6 +23,7 @@ from conftest import (
     models,
     prefix_of,
 )
+from server import serve
 
 # ggml 1.0 with loaded backends, the same without OpenMP, and 0.12 and 0.9 with linked ones.
 BUILDS = ["source", "source-without-openmp", "9222", "7880"]
@@ -206,3 +207,21 @@ def test_repacking_a_model_that_is_not_mapped_keeps_one_copy(llama, large):
     ours, stock = (llama("source", large, ["run 8 2", "peak"], ftgen, mmap=0, callback=1) for ftgen in ((), None))
     assert np.array_equal(ours.logits[0], stock.logits[0])
     assert ours.answers[1] <= 1.1 * stock.answers[1]
+
+
+def test_the_servers_router_swaps_a_whole_model_and_a_split_one(tmp_path):
+    tools, folder = prefix_of("9222") / "bin", tmp_path / "models"
+    (folder / "split").mkdir(parents=True)
+    whole = models.write(folder / "whole.gguf", TINY, with_words=True)
+    subprocess.run([tools / "llama-gguf-split", "--split-max-tensors", "7", whole, folder / "split/split"], check=True)
+    command = [tools / "llama-server", "--offline", "--models-dir", folder, "--models-max", "1", "-c", "512"]
+    request = dict(prompt=list(range(9, 29)), n_predict=20, ignore_eos=True, n_probs=1)
+    requests = [request | dict(model=name) for name in ("whole", "split", "whole")]
+
+    def first_tokens(*wrapper):
+        answers = serve([*wrapper, *command], ENVIRONMENT | {"HOME": str(tmp_path)}, "completion", requests, at_once=1)
+        return [answer["completion_probabilities"][0]["logprob"] for answer in answers]
+
+    assert first_tokens(FTGEN, "exec", "--report", tmp_path / "report", "--") == pytest.approx(first_tokens(), abs=0.1)
+    report = json.loads((tmp_path / "report").read_text())
+    assert not report["declined"] and len(report["instances"]) == 3 and report["steps"] >= 60 * TINY.layers
