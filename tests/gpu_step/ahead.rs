@@ -55,6 +55,12 @@ impl<'a> Routed<'a> {
     }
 
     fn run(&mut self, passes: usize, tokens: usize, follows_routers: bool) {
+        self.run_by(passes, tokens, follows_routers, |rig, executor, layer, sample| {
+            rig.assert_runs(executor, layer, sample);
+        });
+    }
+
+    fn run_by(&mut self, passes: usize, tokens: usize, follows_routers: bool, step: CheckedStep) {
         for _ in 0..passes {
             self.seed += LAYERS as u64;
             let mut sample = self.rig.sample(0, tokens, self.seed);
@@ -64,11 +70,27 @@ impl<'a> Routed<'a> {
                     true => sample.x.chunks(hidden).flat_map(|x| router.choose(x, top_k)).collect(),
                     false => self.rig.sample(layer, tokens, self.seed + layer as u64).ids,
                 };
-                self.rig.assert_runs(&mut self.executor, layer, &sample);
+                step(&mut self.rig, &mut self.executor, layer, &sample);
                 attend();
             }
         }
     }
+}
+
+type CheckedStep = fn(&mut Rig, &mut GpuExecutor, usize, &Sample);
+
+/// A host that takes turns sends the early fetches only if the GPU has guessed by the end of the CPU's share.
+fn assert_runs_with_the_cpu_last(rig: &mut Rig, executor: &mut GpuExecutor, layer: usize, sample: &Sample) {
+    let spec = &rig.layers[layer].spec;
+    let engine = Engine::new(rig.card, spec, sample.x.len() / spec.hidden);
+    engine.load(sample);
+    // SAFETY: reading the output waits for the stream, before the engine's arrays are dropped.
+    unsafe {
+        executor.submit(layer, &engine.step, &engine.stream).unwrap();
+        engine.stream.synchronize().unwrap();
+        executor.finish(&engine.stream).unwrap();
+    }
+    assert_same_bits(&engine.output(), &rig.on_cpu(layer, sample), "taking turns");
 }
 
 on_cards! {
@@ -104,7 +126,9 @@ on_cards! {
         for (slots, tokens) in [(0, 1), (40, 1), (40, 6)] {
             let mut routed = Routed::new(card, &spec, &options(Backend::Hybrid, slots));
             assert!(routed.executor.take_turns().unwrap());
-            routed.run(6, tokens, true);
+            // Either side may end first in these steps, which must be right all the same.
+            routed.run(3, tokens, true);
+            routed.run_by(6, tokens, true, assert_runs_with_the_cpu_last);
             let (ahead, total) = (report(&routed.executor), routed.executor.report().unwrap().total);
             assert!((slots > 0 || ahead.warmed > 20) && total.missing > total.fetched, "{ahead:?} {total:?}");
             assert_eq!([ahead.fetched_early > 0.0, total.fetched > 0], [slots > 0; 2], "{ahead:?} {total:?}");
