@@ -28,9 +28,9 @@ FAMILIES = {
         topk_method="noaux_tc",
         scoring_func="sigmoid",
     ),
+    "llama4_text": dict(num_local_experts=EXPERTS, num_experts_per_tok=1, intermediate_size_mlp=128),
     # vLLM runs this one through its transformers backend.
     "qwen2_moe": dict(num_experts=EXPERTS, moe_intermediate_size=128, shared_expert_intermediate_size=128),
-    "llama4_text": dict(num_local_experts=EXPERTS, num_experts_per_tok=1, intermediate_size_mlp=128),
 }
 
 

@@ -43,6 +43,7 @@ struct Routed<'a> {
     routers: Vec<Router>,
     executor: GpuExecutor,
     seed: u64,
+    cpu_ends_last: bool,
 }
 
 impl<'a> Routed<'a> {
@@ -51,16 +52,10 @@ impl<'a> Routed<'a> {
         let routers: Vec<_> = (0..LAYERS as u64).map(|seed| random_router(spec, seed)).collect();
         let mut executor = rig.executor(options).unwrap();
         routers.iter().enumerate().for_each(|(layer, router)| executor.set_router(layer, router).unwrap());
-        Self { rig, routers, executor, seed: 0 }
+        Self { rig, routers, executor, seed: 0, cpu_ends_last: false }
     }
 
     fn run(&mut self, passes: usize, tokens: usize, follows_routers: bool) {
-        self.run_by(passes, tokens, follows_routers, |rig, executor, layer, sample| {
-            rig.assert_runs(executor, layer, sample);
-        });
-    }
-
-    fn run_by(&mut self, passes: usize, tokens: usize, follows_routers: bool, step: CheckedStep) {
         for _ in 0..passes {
             self.seed += LAYERS as u64;
             let mut sample = self.rig.sample(0, tokens, self.seed);
@@ -70,14 +65,16 @@ impl<'a> Routed<'a> {
                     true => sample.x.chunks(hidden).flat_map(|x| router.choose(x, top_k)).collect(),
                     false => self.rig.sample(layer, tokens, self.seed + layer as u64).ids,
                 };
-                step(&mut self.rig, &mut self.executor, layer, &sample);
+                if self.cpu_ends_last {
+                    assert_runs_with_the_cpu_last(&mut self.rig, &mut self.executor, layer, &sample);
+                } else {
+                    self.rig.assert_runs(&mut self.executor, layer, &sample);
+                }
                 attend();
             }
         }
     }
 }
-
-type CheckedStep = fn(&mut Rig, &mut GpuExecutor, usize, &Sample);
 
 /// A host that takes turns sends the early fetches only if the GPU has guessed by the end of the CPU's share.
 fn assert_runs_with_the_cpu_last(rig: &mut Rig, executor: &mut GpuExecutor, layer: usize, sample: &Sample) {
@@ -128,7 +125,8 @@ on_cards! {
             assert!(routed.executor.take_turns().unwrap());
             // Either side may end first in these steps, which must be right all the same.
             routed.run(3, tokens, true);
-            routed.run_by(6, tokens, true, assert_runs_with_the_cpu_last);
+            routed.cpu_ends_last = true;
+            routed.run(6, tokens, true);
             let (ahead, total) = (report(&routed.executor), routed.executor.report().unwrap().total);
             assert!((slots > 0 || ahead.warmed > 20) && total.missing > total.fetched, "{ahead:?} {total:?}");
             assert_eq!([ahead.fetched_early > 0.0, total.fetched > 0], [slots > 0; 2], "{ahead:?} {total:?}");

@@ -17,15 +17,18 @@ import tokenizers
 import torch
 import transformers
 from conftest import FTGEN, relative_error
+from ftgen._engines.transformers_serve import adapt, bytes_to_leave
 
+pytest.importorskip("fastapi")
 sys.path.append(str(Path(__file__).parents[3] / "benches/llama_cpp"))
 
 from server import LOOPBACK, free_port, wait_until_ready
+from transformers.cli.serving import model_manager
+from transformers.cli.serving.utils import GenerationState
 
 
 def chat_with(model, tmp_path, flags=()):
     """The server's answer, and ftgen's report."""
-    pytest.importorskip("fastapi")
     folder = shutil.copytree(model, tmp_path / "model")
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{number}": number for number in range(257)}, "w0"))
     words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
@@ -75,13 +78,9 @@ def test_a_model_with_neither_experts_nor_attention_is_left_to_the_server(tmp_pa
     ],
 )
 def test_it_loads_the_class_that_the_server_would(family, name, families, tmp_path, monkeypatch):
-    pytest.importorskip("fastapi")
-    from ftgen._engines.transformers_serve import adapt
-    from transformers.cli.serving import model_manager, utils
-
     getattr(transformers, name)(families.tiny_config(family, families.FAMILIES[family][0])).save_pretrained(tmp_path)
     loader = model_manager.ModelLoader("cpu")
-    loader.ftgen_settings, own = utils.GenerationState(), loader._load_model(str(tmp_path))
+    loader.ftgen_settings, own = GenerationState(), loader._load_model(str(tmp_path))
     # So that they are restored afterwards.
     for owner, method in (model_manager.ModelLoader, "_load_model"), (model_manager.EngineClient, "start_process"):
         monkeypatch.setattr(owner, method, vars(owner)[method])
@@ -93,10 +92,6 @@ def test_it_loads_the_class_that_the_server_would(family, name, families, tmp_pa
 
 
 def test_the_cache_leaves_room_for_the_servers_settings():
-    pytest.importorskip("fastapi")
-    from ftgen._engines.transformers_serve import bytes_to_leave
-    from transformers.cli.serving.utils import GenerationState
-
     def gib(**settings):
         sizes = dict(num_hidden_layers=48, num_key_value_heads=4, head_dim=128, max_position_embeddings=262_144)
         return bytes_to_leave(transformers.Qwen3MoeConfig(**sizes), GenerationState(**settings)) / 2**30
@@ -109,10 +104,6 @@ def test_the_cache_leaves_room_for_the_servers_settings():
 
 
 def test_every_kind_of_model_gets_a_budget_or_is_declined():
-    pytest.importorskip("fastapi")
-    from ftgen._engines.transformers_serve import bytes_to_leave
-    from transformers.cli.serving.utils import GenerationState
-
     budgets = {}
     for kind in transformers.CONFIG_MAPPING.keys():  # noqa: SIM118
         try:
