@@ -43,7 +43,7 @@ struct Routed<'a> {
     routers: Vec<Router>,
     executor: GpuExecutor,
     seed: u64,
-    cpu_ends_last: bool,
+    attends_on_gpu: bool,
 }
 
 impl<'a> Routed<'a> {
@@ -52,7 +52,7 @@ impl<'a> Routed<'a> {
         let routers: Vec<_> = (0..LAYERS as u64).map(|seed| random_router(spec, seed)).collect();
         let mut executor = rig.executor(options).unwrap();
         routers.iter().enumerate().for_each(|(layer, router)| executor.set_router(layer, router).unwrap());
-        Self { rig, routers, executor, seed: 0, cpu_ends_last: false }
+        Self { rig, routers, executor, seed: 0, attends_on_gpu: false }
     }
 
     fn run(&mut self, passes: usize, tokens: usize, follows_routers: bool) {
@@ -65,28 +65,24 @@ impl<'a> Routed<'a> {
                     true => sample.x.chunks(hidden).flat_map(|x| router.choose(x, top_k)).collect(),
                     false => self.rig.sample(layer, tokens, self.seed + layer as u64).ids,
                 };
-                if self.cpu_ends_last {
-                    assert_runs_with_the_cpu_last(&mut self.rig, &mut self.executor, layer, &sample);
+                if self.attends_on_gpu {
+                    assert_runs_behind_attention(&mut self.rig, &mut self.executor, layer, &sample);
                 } else {
                     self.rig.assert_runs(&mut self.executor, layer, &sample);
+                    attend();
                 }
-                attend();
             }
         }
     }
 }
 
-/// A host that takes turns sends the early fetches only if the GPU has guessed by the end of the CPU's share.
-fn assert_runs_with_the_cpu_last(rig: &mut Rig, executor: &mut GpuExecutor, layer: usize, sample: &Sample) {
+/// As with a real engine, the host comes to the step while the GPU is still in its attention.
+fn assert_runs_behind_attention(rig: &mut Rig, executor: &mut GpuExecutor, layer: usize, sample: &Sample) {
     let spec = &rig.layers[layer].spec;
     let engine = Engine::new(rig.card, spec, sample.x.len() / spec.hidden);
     engine.load(sample);
-    // SAFETY: reading the output waits for the stream, before the engine's arrays are dropped.
-    unsafe {
-        executor.submit(layer, &engine.step, &engine.stream).unwrap();
-        engine.stream.synchronize().unwrap();
-        executor.finish(&engine.stream).unwrap();
-    }
+    executor.linger(&engine.stream, Duration::from_millis(20)).unwrap();
+    engine.enqueue(executor, layer).unwrap();
     assert_same_bits(&engine.output(), &rig.on_cpu(layer, sample), "taking turns");
 }
 
@@ -123,13 +119,14 @@ on_cards! {
         for (slots, tokens) in [(0, 1), (40, 1), (40, 6)] {
             let mut routed = Routed::new(card, &spec, &options(Backend::Hybrid, slots));
             assert!(routed.executor.take_turns().unwrap());
-            // Either side may end first in these steps, which must be right all the same.
-            routed.run(3, tokens, true);
-            routed.cpu_ends_last = true;
+            routed.attends_on_gpu = true;
             routed.run(6, tokens, true);
             let (ahead, total) = (report(&routed.executor), routed.executor.report().unwrap().total);
             assert!((slots > 0 || ahead.warmed > 20) && total.missing > total.fetched, "{ahead:?} {total:?}");
             assert_eq!([ahead.fetched_early > 0.0, total.fetched > 0], [slots > 0; 2], "{ahead:?} {total:?}");
+            // Here the host comes late, and may send a forecast while its step runs. That must be right all the same.
+            routed.attends_on_gpu = false;
+            routed.run(3, tokens, true);
         }
     }
 }

@@ -49,7 +49,7 @@ struct Link {
 }
 
 /// A forecast, as far as it names experts that exist.
-pub struct Order {
+struct Order {
     layer: usize,
     for_link: Vec<usize>,
     link_parts: usize,
@@ -88,9 +88,21 @@ impl Courier {
     }
 
     /// The latest forecast, unless it has been taken before.
-    pub fn take_order(&self) -> Option<Order> {
+    fn take_order(&self) -> Option<Order> {
         let sequence = self.doorbell();
         (self.taken.swap(sequence, Relaxed) != sequence).then(|| self.order(sequence))?
+    }
+
+    /// For a host that waits for the GPU to come to a step of `layer`: sees to the forecast for that step, once. The step's
+    /// own forecast is for the next layer, and stays.
+    pub fn prepare_for(self: &Arc<Self>, layer: usize, threads: Threads, is_called: &(dyn Fn() -> bool + Sync)) {
+        let sequence = self.doorbell();
+        let is_new = sequence != self.taken.load(Relaxed);
+        if let Some(order) = is_new.then(|| self.order(sequence)).flatten().filter(|order| order.layer == layer) {
+            self.taken.store(sequence, Relaxed);
+            self.run();
+            self.warm(&order, threads, is_called);
+        }
     }
 
     /// The GPU may be writing over it. What is then read is of no use, but no step believes its receipts any more.
@@ -111,7 +123,7 @@ impl Courier {
 
     /// Has `threads` read the CPU's part of a forecast, until a request or the next forecast comes. If they are our own,
     /// one of them starts the link's part first.
-    pub fn warm(self: &Arc<Self>, order: &Order, threads: Threads, is_called: &(dyn Fn() -> bool + Sync)) {
+    fn warm(self: &Arc<Self>, order: &Order, threads: Threads, is_called: &(dyn Fn() -> bool + Sync)) {
         let errand = (threads.team.is_none() && order.link_parts > 0).then(|| Arc::downgrade(self) as _);
         self.host.prepare(threads, errand, order.layer, &order.for_cpu, &|| is_called() || self.has_news());
     }

@@ -7,7 +7,7 @@ mod report;
 
 use std::sync::Arc;
 
-pub use courier::{Courier, Order, Rounds};
+pub use courier::{Courier, Rounds};
 use ftgen_checkpoint::Router;
 use ftgen_core::abi::ahead::{
     EnsureAheadArguments, FetchAheadArguments, ForecastArguments, MOST_GUESSES, MOST_GUESSING_TOKENS, Outlook,

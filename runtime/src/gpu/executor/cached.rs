@@ -88,12 +88,11 @@ impl Cached {
                 if let Some(previous) = &unfinished {
                     self.finish(stream, layer, previous)?;
                 }
-                // Taken first, since the chunk makes the next one.
-                let forecast = self.callers_courier(layer).and_then(|courier| Some((courier, courier.take_order()?)));
                 let needs_combine =
                     self.start(stream, layer, &chunk, experts).inspect_err(|error| self.abandon(error))?;
                 if let Some(sharing) = self.callers_share(layer) {
-                    sharing.take_turn(stream, threads, forecast).inspect_err(|error| self.abandon(error))?;
+                    let courier = self.callers_courier(layer);
+                    sharing.take_turn(stream, layer, threads, courier).inspect_err(|error| self.abandon(error))?;
                 }
                 unfinished = needs_combine.then_some(chunk);
             }
@@ -216,6 +215,7 @@ impl Cached {
                 _ => self.kernels.combine(stream, step, &parts, CombineArguments::default()),
             }
         };
+        // If the link is still fetching, the forecast comes later, and is sent while the host waits for the next step.
         self.callers_courier(layer).inspect(|courier| courier.run());
         combined.inspect_err(|error| self.abandon(error))
     }

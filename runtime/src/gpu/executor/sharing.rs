@@ -5,7 +5,7 @@ use std::sync::Arc;
 use ftgen_core::os::threads::{bind_thread, step_off};
 
 use crate::cpu::Output;
-use crate::gpu::ahead::{Courier, Order};
+use crate::gpu::ahead::Courier;
 use crate::gpu::cache::Fetch;
 use crate::gpu::driver::{Buffer, DevicePtr, Stream};
 use crate::gpu::handshake::{Capacity, Handshake, Request};
@@ -77,7 +77,7 @@ impl Sharing {
     }
 
     /// Does the CPU's part of the step that has just been enqueued, on the caller's threads. Until the GPU comes to that
-    /// step, they warm the `forecast` that was made for it.
+    /// step, they see to the forecast that the `courier` has or gets for it.
     ///
     /// # Safety
     ///
@@ -85,16 +85,16 @@ impl Sharing {
     pub unsafe fn take_turn(
         &self,
         stream: &Stream,
+        layer: usize,
         threads: Threads,
-        forecast: Option<(&Arc<Courier>, Order)>,
+        courier: Option<&Arc<Courier>>,
     ) -> Result<()> {
-        if let Some((courier, order)) = forecast {
-            courier.warm(&order, threads, &|| self.handshake.is_called());
-        }
+        let is_called = || self.handshake.is_called();
+        let meanwhile = || courier.into_iter().for_each(|courier| courier.prepare_for(layer, threads, &is_called));
         let compute =
             |Request { layer, step, rows }: Request| self.host.compute(threads, layer, &step, Output::Routes(rows));
         // SAFETY: the caller's promise.
-        unsafe { self.handshake.answer(stream, compute) }
+        unsafe { self.handshake.answer(stream, meanwhile, compute) }
     }
 
     /// Starts the self-tuning split anew, from a share of the misses for the link.

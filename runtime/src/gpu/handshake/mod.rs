@@ -88,13 +88,19 @@ impl Handshake {
     }
 
     /// Waits until the stream asks for rows, or has done its work without asking. The stream never waits for us
-    /// meanwhile, so the driver may be called. A failure of `compute` shows in [`Self::check`].
+    /// until then, so `meanwhile` may call the driver. A failure of `compute` shows in [`Self::check`].
     ///
     /// # Safety
     ///
     /// The handshake is for rows and has been left to the caller, who alone calls this, between publish and combine.
-    pub unsafe fn answer(&self, stream: &Stream, compute: impl FnOnce(Request<'_>) -> Result<()>) -> Result<()> {
+    pub unsafe fn answer(
+        &self,
+        stream: &Stream,
+        meanwhile: impl Fn(),
+        compute: impl FnOnce(Request<'_>) -> Result<()>,
+    ) -> Result<()> {
         while !self.is_called() && !stream.is_idle()? {
+            meanwhile();
             std::hint::spin_loop();
         }
         if let Some(sequence) = self.mailbox.unanswered().filter(|_| self.check().is_ok()) {
