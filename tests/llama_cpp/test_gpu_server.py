@@ -3,6 +3,7 @@
 import json
 from dataclasses import replace
 from itertools import takewhile
+from subprocess import check_output
 
 import numpy as np
 import pytest
@@ -100,9 +101,26 @@ def test_by_default_llama_cpp_fills_the_card_and_ftgen_serves_the_rest(too_large
     assert_same_probabilities(ours, stock)
     (gpu,) = (instance["gpu"] for instance in report["instances"])
     assert 0 < len(gpu["layers"]) < 6 and report["steps"] > 30
-    # llama.cpp may put a part of one layer on the card, and then computes the rest of it on the CPU.
-    assert len(report["declined"]) <= 1 and takes_turns(report) == (bool(report["declined"]) or build != "cuda")
+    assert not report["declined"] and takes_turns(report) == (build != "cuda")
     assert_looks_ahead(gpu)
+
+
+def fitted(model, *flags):
+    """The flags that `--fit` chooses with ftgen, and without."""
+    command = [prefix_of("cuda") / "lib/llama-fit-params", "-m", model, *flags]
+    return (check_output([*wrapper, *command], env=ENVIRONMENT, text=True) for wrapper in ([FTGEN, "exec", "--"], []))
+
+
+@pytest.mark.parametrize("margin_mib", ["1024", "1150", "1280"])
+def test_fit_divides_no_layer_and_changes_nothing_else(too_large, margin_mib):
+    ours, stock = (flags.split("=CPU") for flags in fitted(too_large, "--fit-target", margin_mib))
+    assert ours[0].endswith("exps") and not stock[0].endswith("exps")
+    assert ours[0].split("ffn_")[0] == stock[0].split("ffn_")[0] and ours[1:] == stock[1:]
+
+
+def test_a_layer_that_the_user_divides_costs_no_context(model):
+    ours, stock = fitted(model, "-ot", r"blk\.1\.ffn_(gate|up|down)=CPU")
+    assert ours == stock
 
 
 def test_a_card_that_is_full_to_the_brim_is_left_to_llama_cpp(too_large):

@@ -18,7 +18,7 @@ use ftgen_runtime::gpu::driver::{self, Stream};
 
 use crate::buffers::{CopyTensor, GET_TENSOR, SET_TENSOR, drop_bulk_copies, replace};
 use crate::ggml::{Backend, Buffer, BufferType, Device, Event, Node, Table, api, layout, text};
-use crate::{lock, options};
+use crate::{fit, lock, options};
 
 pub struct Card {
     /// Its place among all.
@@ -63,6 +63,7 @@ impl Card {
         // SAFETY: a buffer type is its table, its device and its context.
         table.0[..words].copy_from_slice(unsafe { std::slice::from_raw_parts(original.0.as_ptr(), words) });
         table.0[1] = allocate as *const () as usize;
+        table.0[layout().tensor_size()] = fit::bytes_needed as *const () as usize;
         let name = CString::new(format!("FTGEN_CUDA{number}")).expect("it has no NUL");
         Self { number, name, ggml_device, results: BufferType(table.leak()), lane: OnceLock::new() }
     }

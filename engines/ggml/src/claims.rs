@@ -11,7 +11,7 @@ use crate::buffers::{is_expert_tensor, is_ours, is_sealed};
 use crate::card::{self, Card};
 use crate::ggml::{DeviceKind, Node, api};
 use crate::layers::{self, Standing};
-use crate::report;
+use crate::{fit, report};
 
 /// Further than any family's last weight before its experts.
 const MOST_STEPS_BACK: usize = 32;
@@ -39,17 +39,19 @@ pub fn supports(card: Option<&Card>, node: Node) -> bool {
         return true;
     }
     let Some(product) = product_behind(summed(node).map_or(node, |(rows, _)| rows)) else { return false };
-    let (Some(weights), Some(input)) = (product.sources[0], product.sources[1]) else { return false };
+    let [Some(weights), Some(input), Some(ids), ..] = product.sources else { return false };
+    let dense = dense_device(input);
+    let follows_this_card = matches!((&dense, card), (Dense::Card(own), Some(card)) if std::ptr::eq(*own, card));
     // The dry runs of `--fit` have no data. They must find the room that ggml needs for a layer that is left to it.
     if weights.data.get().is_null() {
-        return false;
+        return follows_this_card && node == product && fit::has_divided(weights, ids);
     }
-    match (layers::standing(weights), dense_device(input)) {
+    match (layers::standing(weights), dense) {
         // Others would have to copy sealed weights at every step.
         (Standing::Declined { may_be_repacked }, _) => {
             card.is_none() && node == product && (is_sealed(weights) || may_be_repacked)
         }
-        (Standing::Open, Dense::Card(own)) => card.is_some_and(|card| std::ptr::eq(card, own)),
+        (Standing::Open, Dense::Card(_)) => follows_this_card,
         (Standing::OnHost { faster_up_to_tokens }, Dense::Card(_) | Dense::OtherGpu)
             if product.shape[2] > faster_up_to_tokens =>
         {

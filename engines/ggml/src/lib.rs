@@ -13,6 +13,7 @@ mod card;
 mod claims;
 mod cpu_backend;
 mod devices;
+mod fit;
 mod ggml;
 mod instance;
 mod layer;

@@ -67,6 +67,11 @@ impl Layout {
     pub const NEW_BACKEND: usize = 5;
     pub const DEVICE_REGISTRY: usize = 15;
 
+    /// In a buffer type, after the alignment and the largest size.
+    pub const fn tensor_size(&self) -> usize {
+        self.alignment + 2
+    }
+
     pub const fn copy_async(&self) -> usize {
         self.backend_device - 10
     }

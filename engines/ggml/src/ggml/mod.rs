@@ -104,6 +104,7 @@ functions! {
     backend_cpu_buffer_from_ptr: unsafe extern "C" fn(*mut c_void, usize) -> Option<Buffer>,
     backend_buft_alloc_buffer: extern "C" fn(BufferType, usize) -> Option<Buffer>,
     backend_buft_get_alignment: extern "C" fn(BufferType) -> usize,
+    backend_buft_get_alloc_size: extern "C" fn(BufferType, Node) -> usize,
     backend_buft_is_host: extern "C" fn(BufferType) -> bool,
     backend_buft_get_device: extern "C" fn(BufferType) -> Option<Device>,
     backend_alloc_ctx_tensors_from_buft: extern "C" fn(Context, BufferType) -> Option<Buffer>,
