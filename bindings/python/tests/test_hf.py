@@ -47,6 +47,18 @@ def test_experts_of_another_model_are_refused(tiny, tmp_path):
 
 
 MULTIMODAL = ["qwen3_vl_moe", "qwen3_omni_moe_thinker", "glm5_next", "minimax_m3_vl", "kimi_k25", "diffusion_gemma"]
+MULTIMODAL += ["deepseek_ocr2", "dots3_note", "inkling2"]
+ONE_LAYER = dict(num_hidden_layers=1, hidden_size=96, intermediate_size=64)
+# The towers that would else keep their full sizes. That of dots3 has experts of its own, which stay with torch.
+TOWERS = {
+    ("qwen3_omni_moe_thinker", "audio_config"): dict(encoder_layers=1, d_model=80, encoder_ffn_dim=64),
+    ("deepseek_ocr2", "vision_config"): dict(
+        sam_config=dict(num_hidden_layers=1, hidden_size=48, mlp_dim=64), encoder_config=ONE_LAYER | dict(vocab_size=64)
+    ),
+    ("dots3_note", "audio_config"): dict(num_hidden_layers=1, downsample_hidden_size=8, adapter_out_dim=96),
+    ("dots3_note", "vision_config"): ONE_LAYER
+    | dict(mlp_layer_types=["sparse"], num_local_experts=4, per_layer_config={}, adapter_in_dim=96, adapter_out_dim=96),
+}
 
 
 @pytest.mark.parametrize("family", [*MULTIMODAL, "longcat_flash", "zaya"])
@@ -54,8 +66,11 @@ def test_multimodal_and_skipping_families_load(family, families, tmp_path):
     config = families.tiny_config(family, families.FAMILIES[family][0])
     if family == "longcat_flash":
         config.zero_expert_num, config.head_dim = 2, config.qk_rope_head_dim
-    if family == "qwen3_omni_moe_thinker":
-        config.audio_config = type(config.audio_config)(encoder_layers=1, d_model=80, encoder_ffn_dim=64)
+    if family == "inkling2":
+        config.text_config.unpadded_vocab_size = 60
+    for (owner, tower), sizes in TOWERS.items():
+        if owner == family:
+            setattr(config, tower, type(getattr(config, tower))(**sizes))
     kind = families.model_class(config)
     kind._from_config(config).save_pretrained(tmp_path)
     model, own = ftgen.hf.load(tmp_path, backend="cpu", precision="precise"), kind.from_pretrained(tmp_path)
