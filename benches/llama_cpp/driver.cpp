@@ -31,7 +31,7 @@
 static std::map<std::string, double> settings = {
     {"threads", 2},   {"batch_threads", 0}, {"gpu_layers", 999}, {"cpu_moe", 0}, {"mmap", 1},
     {"cache_mib", 0}, {"cpu_share", 0},     {"callback", 0},     {"ubatch", 512}, {"warm_up", 0},
-    {"pool", 1},      {"rpc_port", 0},
+    {"pool", 1},      {"rpc_port", 0},      {"mlock", 0},        {"context_apart", 0},
 };
 static llama_model *model;
 static std::vector<llama_context *> contexts;
@@ -115,12 +115,15 @@ static void load(const char *path) {
     parameters.n_gpu_layers = settings["gpu_layers"];
 #ifdef HAS_MOE_CACHE
     parameters.load_mode = settings["mmap"] ? LLAMA_LOAD_MODE_MMAP : LLAMA_LOAD_MODE_NONE;
+    if (settings["mlock"]) parameters.load_mode = settings["mmap"] ? LLAMA_LOAD_MODE_MMAP_MLOCK : LLAMA_LOAD_MODE_MLOCK;
 #else
     parameters.use_mmap = settings["mmap"];
+    parameters.use_mlock = settings["mlock"];
 #endif
     model = llama_model_load_from_file(path, parameters);
     require(model, "load the model");
-    add_context();
+    if (settings["context_apart"]) std::thread(add_context).join();
+    else add_context();
 }
 
 static void unload() {

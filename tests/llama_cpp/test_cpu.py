@@ -202,6 +202,20 @@ def test_the_peak_stays_within_a_tenth_of_stocks(llama, large, mmap):
     assert ours.answers[1] <= 1.1 * stock.answers[1]
 
 
+@pytest.mark.parametrize("build", BUILDS)
+def test_a_model_that_is_not_mapped_is_read_straight_into_place(llama, large, build):
+    ours = llama(build, large, ["peak"], mmap=0)
+    smallest_experts = min(tensor.n_bytes for tensor in gguf.GGUFReader(large).tensors if "_exps" in tensor.name)
+    assert ours.answers[0] < large.stat().st_size + smallest_experts
+
+
+@pytest.mark.parametrize("build", BUILDS)
+def test_locking_a_model_that_is_not_mapped_keeps_one_copy(llama, tiny, build):
+    ours = llama(build, tiny["plain"], ["run 1 1"], mmap=0, mlock=1)
+    assert_served(ours)
+    assert "twice" not in ours.errors
+
+
 @pytest.mark.slow
 def test_repacking_a_model_that_is_not_mapped_keeps_one_copy(llama, large):
     ours, stock = (llama("source", large, ["run 8 2", "peak"], ftgen, mmap=0, callback=1) for ftgen in ((), None))

@@ -33,3 +33,14 @@ def test_it_serves_on_ggmls_own_threads(llama, tiny, port, placement, mmap):
     ours, stock = (llama(BUILD, tiny["plain"], RUNS, options, **settings) for options in ((), None))
     assert_like_stock(ours, stock)
     assert_served(ours, 10 * TINY.layers)
+
+
+@pytest.mark.parametrize("context_apart", [0, 1])
+@pytest.mark.parametrize("cache_mib", [0, 3])
+def test_nobody_reads_the_pages_that_were_given_back(llama, tiny, port, cache_mib, context_apart):
+    # A LoRA sends a layer that has been packed to the GPU. llama.cpp's own cache would keep the weights' addresses.
+    commands = [*RUNS, f"lora {tiny['lora']}", *RUNS]
+    settings = dict(cpu_moe=1, rpc_port=port, mmap=0, cache_mib=cache_mib, context_apart=context_apart)
+    ours, stock = (llama(BUILD, tiny["plain"], commands, options, **settings) for options in ((), None))
+    assert_like_stock(ours, stock)
+    assert ours.report["steps"] >= 10 * TINY.layers

@@ -2,11 +2,13 @@
 //!
 //! Packing gives the pages of llama.cpp's copy back. A mapped file's come again by themselves. Allocated ones do not, so
 //! such a buffer is *sealed*: it no longer says that it is host memory, and whoever else wants a tensor of it must ask
-//! through `get_tensor`, which restores it first.
+//! through `get_tensor`, which restores it first. Only the thread that loads it is told that it is host memory, since
+//! llama.cpp would else read each tensor into a second copy first.
 
 use std::collections::HashMap;
 use std::ffi::{c_char, c_void};
 use std::sync::{LazyLock, Mutex, OnceLock};
+use std::thread::{self, ThreadId};
 
 use ftgen_core::os::memory::is_shared_mapping;
 
@@ -32,6 +34,14 @@ struct Original {
     free: Option<unsafe extern "C" fn(Buffer)>,
     get_tensor: CopyTensor,
     memory: Memory,
+    /// The thread that fills it, if it is sealed, until [`end_loading`].
+    loader: Option<ThreadId>,
+}
+
+impl Original {
+    fn is_loaded_by_this_thread(&self) -> bool {
+        self.loader.is_some_and(|loader| loader == thread::current().id())
+    }
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -54,7 +64,7 @@ pub fn start(device: Device) {
         (api().backend_buft_get_alignment)((api().backend_cpu_buffer_type)())
     }
     extern "C" fn is_host(kind: BufferType) -> bool {
-        kind == host_kind()
+        kind == host_kind() || is_loading()
     }
     let members = [
         (0, name as *const () as usize),
@@ -81,6 +91,21 @@ pub fn is_ours(kind: BufferType) -> bool {
 
 pub fn is_sealed(tensor: Node) -> bool {
     tensor.buffer().is_some_and(|buffer| buffer.kind() == kinds().sealed)
+}
+
+/// `--mlock` asks before the buffer is said to hold weights. It must not lock pages that we will give back.
+fn is_loading() -> bool {
+    lock(&ORIGINALS).iter().any(|(buffer, original)| original.is_loaded_by_this_thread() && buffer.holds_weights())
+}
+
+/// ggml does not tell us when a loading ends. A thread that makes a context or plans a graph has ended its own, and
+/// whoever loaded the buffer that is `in_graph` has too.
+pub fn end_loading(in_graph: Option<Buffer>) {
+    for (&buffer, original) in lock(&ORIGINALS).iter_mut() {
+        if original.is_loaded_by_this_thread() || Some(buffer) == in_graph {
+            original.loader = None;
+        }
+    }
 }
 
 pub fn memory_of(buffer: Buffer) -> Memory {
@@ -126,7 +151,7 @@ fn adopt(buffer: Buffer, memory: Memory) -> Buffer {
         let free = replace(buffer, FREE, free as *const () as usize);
         let get_tensor = replace(buffer, GET_TENSOR, get_tensor as *const () as usize);
         let free = std::mem::transmute::<usize, Option<unsafe extern "C" fn(Buffer)>>(free);
-        Original { free, get_tensor: std::mem::transmute::<usize, CopyTensor>(get_tensor), memory }
+        Original { free, get_tensor: std::mem::transmute::<usize, CopyTensor>(get_tensor), memory, loader: None }
     };
     lock(&ORIGINALS).insert(buffer, original);
     buffer
@@ -156,6 +181,7 @@ extern "C" fn init_tensor(buffer: Buffer, tensor: Node) -> Status {
         }
         // SAFETY: the loader alone has the buffer, and the word is a buffer type.
         unsafe { replace(buffer, layout().buffer_type, kinds().sealed.0.as_ptr() as usize) };
+        lock(&ORIGINALS).entry(buffer).and_modify(|original| original.loader = Some(thread::current().id()));
     }
     SUCCESS
 }

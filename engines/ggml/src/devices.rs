@@ -115,6 +115,7 @@ extern "C" fn properties(device: Device, properties: &mut Properties) {
 
 extern "C" fn new_backend(device: Device, _parameters: *const c_char) -> Option<Backend> {
     guard(None, || {
+        buffers::end_loading(None);
         layers::make_room_on_cards();
         Some(backend::new(device))
     })
@@ -126,6 +127,7 @@ extern "C" fn buffer_type(device: Device) -> BufferType {
 
 extern "C" fn supports_node(device: Device, node: Node) -> bool {
     guard(false, || {
+        buffers::end_loading(node.sources[0].and_then(|source| source.buffer()));
         rivals::notice(node);
         claims::supports(card_of(device), node)
     })
