@@ -9,6 +9,7 @@
 //   reload                        frees the model and loads it again
 //   weights                       a checksum of the last weights that the callback has met, read as a program would
 //   peak                          the most bytes that have been resident
+//   locked                        the bytes that are locked in RAM
 //   started                       how many threads the process has started
 #include <dlfcn.h>
 
@@ -184,10 +185,10 @@ static double weights_checksum() {
     return std::hash<std::string>()(bytes) % 999999937;
 }
 
-static double peak_bytes() {
+static double status_bytes(const std::string &field) {
     std::ifstream status("/proc/self/status");
     for (std::string line; std::getline(status, line);)
-        if (!line.rfind("VmHWM:", 0)) return std::stod(line.substr(6)) * 1024;
+        if (!line.rfind(field, 0)) return std::stod(line.substr(field.size())) * 1024;
     return 0;
 }
 
@@ -211,7 +212,8 @@ int main(int count, char **arguments) {
         else if (command == "lora") apply_lora(words);
         else if (command == "reload") unload(), load(arguments[1]);
         else if (command == "weights") answer = weights_checksum();
-        else if (command == "peak") answer = peak_bytes();
+        else if (command == "peak") answer = status_bytes("VmHWM:");
+        else if (command == "locked") answer = status_bytes("VmLck:");
         else if (command == "started") answer = started;
         else require(false, "understand the command");
         printf("%.9g\n", answer);

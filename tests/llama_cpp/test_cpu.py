@@ -2,6 +2,7 @@
 
 import fcntl
 import json
+import resource
 import shutil
 import subprocess
 import sys
@@ -209,10 +210,16 @@ def test_a_model_that_is_not_mapped_is_read_straight_into_place(llama, large, bu
     assert ours.answers[0] < large.stat().st_size + smallest_experts
 
 
+@pytest.mark.parametrize("mmap", [1, 0])
 @pytest.mark.parametrize("build", BUILDS)
-def test_locking_a_model_that_is_not_mapped_keeps_one_copy(llama, tiny, build):
-    ours = llama(build, tiny["plain"], ["run 1 1"], mmap=0, mlock=1)
+def test_mlock_keeps_one_copy_of_the_experts_and_locks_it(llama, tiny, build, mmap):
+    if 0 <= resource.getrlimit(resource.RLIMIT_MEMLOCK)[0] < 1.05 * tiny["plain"].stat().st_size:
+        pytest.skip("this user may not lock the model")
+    ours = llama(build, tiny["plain"], ["locked", *RUNS, "locked"], mmap=mmap, mlock=1)
     assert_served(ours)
+    assert_like_stock(ours, llama(build, tiny["plain"], ftgen=None, mmap=mmap, mlock=1))
+    before, *_, after = ours.answers
+    assert before > ours.report["instances"][0]["host_bytes"] and after == pytest.approx(before, rel=0.05)
     assert "twice" not in ours.errors
 
 

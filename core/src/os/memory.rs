@@ -91,19 +91,48 @@ fn executable_file(code: &[u8]) -> io::Result<Mmap> {
     unsafe { MmapOptions::new().map_exec(&file) }
 }
 
-/// Gives the whole pages within `bytes` back to the system. Those of a mapped file are read again when they are next
-/// touched, and any others become zero. Returns false if they are locked, and so stay.
+/// The start and the length of the whole pages within `bytes`, which may be none.
+fn whole_pages(bytes: &[u8]) -> (*mut libc::c_void, usize) {
+    // SAFETY: the call has no pointer.
+    let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
+    let Range { start, end } = bytes.as_ptr_range();
+    let (start, end) = (start.addr().next_multiple_of(page), end.addr() / page * page);
+    (start as *mut _, end.saturating_sub(start))
+}
+
+/// Gives the whole pages within `bytes` back to the system, locked ones too. Those of a mapped file are read again when
+/// they are next touched, and any others become zero. Returns false if they stay.
 ///
 /// # Safety
 ///
 /// The bytes are a shared mapping of a file, or nothing relies on their values any more.
 pub unsafe fn discard(bytes: &[u8]) -> bool {
-    // SAFETY: the call has no pointer.
-    let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
-    let Range { start, end } = bytes.as_ptr_range();
-    let (start, end) = (start.addr().next_multiple_of(page), end.addr() / page * page);
+    let (start, length) = whole_pages(bytes);
     // SAFETY: the pages lie within the bytes.
-    start >= end || unsafe { libc::madvise(start as *mut _, end - start, libc::MADV_DONTNEED) } == 0
+    unsafe {
+        // Unlocking stalls the other threads' page faults, even if there is no lock.
+        if is_locked(bytes) {
+            libc::munlock(start, length);
+        }
+        libc::madvise(start, length, libc::MADV_DONTNEED) == 0
+    }
+}
+
+/// Whether some of the whole pages within `bytes` are locked in RAM.
+pub fn is_locked(bytes: &[u8]) -> bool {
+    let (start, length) = whole_pages(bytes);
+    // SAFETY: on Linux, this flag only looks for a lock.
+    let refused = unsafe { libc::msync(start, length, libc::MS_INVALIDATE) } != 0;
+    refused && io::Error::last_os_error().raw_os_error() == Some(libc::EBUSY)
+}
+
+/// Keeps `bytes` out of swap until they are unmapped.
+pub fn lock_in_ram(bytes: &[u8]) -> io::Result<()> {
+    // SAFETY: the bytes are mapped, and keep their values.
+    match unsafe { libc::mlock(bytes.as_ptr().cast(), bytes.len()) } {
+        0 => Ok(()),
+        _ => Err(io::Error::last_os_error()),
+    }
 }
 
 /// Whether an address lies in a shared mapping, whose pages outlive [`discard`].

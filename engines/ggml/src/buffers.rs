@@ -64,7 +64,7 @@ pub fn start(device: Device) {
         (api().backend_buft_get_alignment)((api().backend_cpu_buffer_type)())
     }
     extern "C" fn is_host(kind: BufferType) -> bool {
-        kind == host_kind() || is_loading()
+        kind == host_kind() || lock(&ORIGINALS).values().any(Original::is_loaded_by_this_thread)
     }
     let members = [
         (0, name as *const () as usize),
@@ -91,11 +91,6 @@ pub fn is_ours(kind: BufferType) -> bool {
 
 pub fn is_sealed(tensor: Node) -> bool {
     tensor.buffer().is_some_and(|buffer| buffer.kind() == kinds().sealed)
-}
-
-/// `--mlock` asks before the buffer is said to hold weights. It must not lock pages that we will give back.
-fn is_loading() -> bool {
-    lock(&ORIGINALS).iter().any(|(buffer, original)| original.is_loaded_by_this_thread() && buffer.holds_weights())
 }
 
 /// ggml does not tell us when a loading ends. A thread that makes a context or plans a graph has ended its own, and

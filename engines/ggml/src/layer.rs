@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
 use ftgen::{Error, Handover, LayerConfig, MemoryTensor, Model, Result};
-use ftgen_core::os::memory::discard;
+use ftgen_core::os::memory::{discard, is_locked, lock_in_ram};
 use ftgen_core::workers;
 use ftgen_formats::{Activation, LayerSpec, Projection, RecordLayout, Restorer};
 use ftgen_runtime::store::Records;
@@ -45,6 +45,8 @@ impl Bytes {
 struct Stack {
     bytes: Bytes,
     memory: Memory,
+    /// By `--mlock`, when the model was loaded.
+    was_locked: bool,
     /// The matrices that each expert has in it, in their order.
     projections: &'static [Projection],
 }
@@ -97,6 +99,7 @@ impl Layer {
         let stack = |&(role, product): &(&str, Product)| Stack {
             bytes: Bytes::of(product.weights),
             memory: product.weights.buffer().map_or(Memory::Lent, memory_of),
+            was_locked: is_locked(Bytes::of(product.weights).as_ref()),
             projections: match role {
                 "gate" => &[Projection::Gate],
                 "up" => &[Projection::Up],
@@ -154,8 +157,9 @@ impl Layer {
 
     /// What packing adds to the memory that cannot be reclaimed.
     pub fn added_bytes(&self) -> u64 {
-        let stays = |stack: &&Stack| stack.memory == Memory::MappedFile || !self.can_give_up(stack);
-        self.stacks.iter().filter(stays).map(|stack| stack.bytes.length as u64).sum()
+        let is_reclaimable = |stack: &Stack| stack.memory == Memory::MappedFile && !stack.was_locked;
+        let frees_nothing = |stack: &&Stack| is_reclaimable(stack) || !self.can_give_up(stack);
+        self.stacks.iter().filter(frees_nothing).map(|stack| stack.bytes.length as u64).sum()
     }
 
     /// Each expert's pages go as soon as it is packed, so the peak is hardly more than one copy.
@@ -186,7 +190,15 @@ impl Layer {
         // SAFETY: as for the shares. This takes the pages between them, and those that a neighbour's read mapped again.
         let freed = given_up().filter(|stack| unsafe { discard(stack.bytes.as_ref()) }).count();
         if freed < self.stacks.len() {
-            report::note("some experts are in memory twice, since llama.cpp's copy is locked or cannot be restored; load the model mapped and without --mlock".into());
+            report::note(
+                "some experts are in memory twice, since llama.cpp's copy cannot be restored; load the model mapped"
+                    .into(),
+            );
+        }
+        if self.stacks.iter().any(|stack| stack.was_locked)
+            && let Err(error) = lock_in_ram(records.bytes())
+        {
+            report::note(format!("some experts cannot be locked in RAM: {error}"));
         }
         Ok(only_copy.insert(Arc::new(records)).clone())
     }
