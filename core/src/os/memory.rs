@@ -109,13 +109,10 @@ fn whole_pages(bytes: &[u8]) -> (*mut libc::c_void, usize) {
 pub unsafe fn discard(bytes: &[u8]) -> bool {
     let (start, length) = whole_pages(bytes);
     // SAFETY: the pages lie within the bytes.
-    unsafe {
-        // Unlocking stalls the other threads' page faults, even if there is no lock.
-        if is_locked(bytes) {
-            libc::munlock(start, length);
-        }
-        libc::madvise(start, length, libc::MADV_DONTNEED) == 0
-    }
+    let give_back = || unsafe { libc::madvise(start, length, libc::MADV_DONTNEED) } == 0;
+    // SAFETY: as above, and unlocking changes no value.
+    let unlock = || unsafe { libc::munlock(start, length) } == 0;
+    give_back() || (unlock() && give_back())
 }
 
 /// Whether some of the whole pages within `bytes` are locked in RAM.
