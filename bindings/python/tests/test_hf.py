@@ -52,6 +52,7 @@ ONE_LAYER = dict(num_hidden_layers=1, hidden_size=96, intermediate_size=64)
 # The towers that would else keep their full sizes. That of dots3 has experts of its own, which stay with torch.
 TOWERS = {
     ("qwen3_omni_moe_thinker", "audio_config"): dict(encoder_layers=1, d_model=80, encoder_ffn_dim=64),
+    ("inkling_mm_model", "vision_config"): dict(patch_size=4, num_hidden_layers=4, text_hidden_size=96),
     ("deepseek_ocr2", "vision_config"): dict(
         sam_config=dict(num_hidden_layers=1, hidden_size=48, mlp_dim=64), encoder_config=ONE_LAYER | dict(vocab_size=64)
     ),
@@ -59,21 +60,43 @@ TOWERS = {
     ("dots3_note", "vision_config"): ONE_LAYER
     | dict(mlp_layer_types=["sparse"], num_local_experts=4, per_layer_config={}, adapter_in_dim=96, adapter_out_dim=96),
 }
+WITH_ATTENTION = dict(layer_types=["linear_attention", "full_attention"] * 2)
+# Without these, transformers cannot run the tiny model, with or without ftgen.
+TO_RUN = {
+    **dict.fromkeys(["granitemoehybrid", "bailing_hybrid", "kimi_linear"], WITH_ATTENTION),
+    **dict.fromkeys(["inkling2", "inkling2_loop"], dict(unpadded_vocab_size=60)),
+    "jamba": dict(attn_layer_period=2, attn_layer_offset=1),
+    "step3p7": dict(sliding_window=16),
+    "qwen4_exp": WITH_ATTENTION
+    | dict(indexer_n_heads=2, indexer_kv_heads=1, indexer_head_dim=256, indexer_budget=64, indexer_compress_ratio=4),
+    "glm4v_moe": dict(head_dim=128),
+    "mimo_v2_flash": dict(num_key_value_heads=1),
+}
+QUICK_FAMILIES = [*MULTIMODAL, "longcat_flash", "zaya"]
 
 
-@pytest.mark.parametrize("family", [*MULTIMODAL, "longcat_flash", "zaya"])
+@pytest.mark.parametrize("family", QUICK_FAMILIES)
 def test_multimodal_and_skipping_families_load(family, families, tmp_path):
-    config = families.tiny_config(family, families.FAMILIES[family][0])
+    assert_family_loads(family, families, tmp_path)
+
+
+@pytest.mark.slow
+def test_every_other_family_loads(families, subtests, tmp_path):
+    for family in sorted(families.FAMILIES.keys() - QUICK_FAMILIES):
+        with subtests.test(family):
+            assert_family_loads(family, families, tmp_path / family)
+
+
+def assert_family_loads(family, families, folder):
+    config = families.tiny_config(family, families.FAMILIES[family][0] | TO_RUN.get(family, {}))
     if family == "longcat_flash":
         config.zero_expert_num, config.head_dim = 2, config.qk_rope_head_dim
-    if family == "inkling2":
-        config.text_config.unpadded_vocab_size = 60
     for (owner, tower), sizes in TOWERS.items():
         if owner == family:
             setattr(config, tower, type(getattr(config, tower))(**sizes))
     kind = families.model_class(config)
-    kind._from_config(config).save_pretrained(tmp_path)
-    model, own = ftgen.hf.load(tmp_path, backend="cpu", precision="precise"), kind.from_pretrained(tmp_path)
+    kind._from_config(config).save_pretrained(folder)
+    model, own = ftgen.hf.load(folder, backend="cpu", precision="precise"), kind.from_pretrained(folder)
 
     @torch.no_grad()
     def logits(model):
