@@ -87,9 +87,8 @@ impl Courier {
         self.doorbell() != self.taken.load(Relaxed)
     }
 
-    /// The latest forecast, unless it has been taken before.
-    fn take_order(&self) -> Option<Order> {
-        let sequence = self.doorbell();
+    /// A forecast, unless it has been taken before.
+    fn take_order(&self, sequence: u32) -> Option<Order> {
         (self.taken.swap(sequence, Relaxed) != sequence).then(|| self.order(sequence))?
     }
 
@@ -97,18 +96,21 @@ impl Courier {
     /// own forecast is for the next layer, and stays.
     pub fn prepare_for(self: &Arc<Self>, layer: usize, threads: Threads, is_called: &(dyn Fn() -> bool + Sync)) {
         let sequence = self.doorbell();
-        let is_new = sequence != self.taken.load(Relaxed);
-        if let Some(order) = is_new.then(|| self.order(sequence)).flatten().filter(|order| order.layer == layer) {
-            self.taken.store(sequence, Relaxed);
+        if self.member(sequence, offset_of!(Forecast, layer)) == layer
+            && let Some(order) = self.take_order(sequence)
+        {
             self.run();
             self.warm(&order, threads, is_called);
         }
     }
 
+    fn member(&self, sequence: u32, offset: usize) -> usize {
+        self.mail.word(FORECASTS + sequence as usize % 2 * size_of::<Forecast>() + offset).load(Acquire) as usize
+    }
+
     /// The GPU may be writing over it. What is then read is of no use, but no step believes its receipts any more.
     fn order(&self, sequence: u32) -> Option<Order> {
-        let start = FORECASTS + sequence as usize % 2 * size_of::<Forecast>();
-        let member = |offset: usize| self.mail.word(start + offset).load(Acquire) as usize;
+        let member = |offset| self.member(sequence, offset);
         if member(offset_of!(Forecast, sequence)) != sequence as usize {
             return None;
         }
@@ -200,7 +202,7 @@ impl Sideline for Rounds {
     }
 
     fn run(&mut self, is_called: &(dyn Fn() -> bool + Sync)) {
-        let order = self.courier.take_order();
+        let order = self.courier.take_order(self.courier.doorbell());
         if !self.serves_rows {
             self.courier.run();
         }
