@@ -63,7 +63,7 @@ impl Card {
         // SAFETY: a buffer type is its table, its device and its context.
         table.0[..words].copy_from_slice(unsafe { std::slice::from_raw_parts(original.0.as_ptr(), words) });
         table.0[1] = allocate as *const () as usize;
-        table.0[layout().tensor_size()] = fit::bytes_needed as *const () as usize;
+        table.0[layout().tensor_size()] = bytes_needed as *const () as usize;
         let name = CString::new(format!("FTGEN_CUDA{number}")).expect("it has no NUL");
         Self { number, name, ggml_device, results: BufferType(table.leak()), lane: OnceLock::new() }
     }
@@ -126,9 +126,18 @@ extern "C" fn copy_when_idle<const WHICH: usize>(
     }
 }
 
+/// ggml-cuda's own buffer type, of which a card's type for results is a copy.
+fn original_of(results: BufferType) -> Option<BufferType> {
+    (api().backend_buft_get_device)(results).map(|device| (api().backend_dev_buffer_type)(device))
+}
+
+extern "C" fn bytes_needed(kind: BufferType, tensor: Node) -> usize {
+    let usual = original_of(kind).map_or(tensor.bytes(), |kind| (api().backend_buft_get_alloc_size)(kind, tensor));
+    fit::pretended_bytes(tensor).unwrap_or(usual)
+}
+
 extern "C" fn allocate(kind: BufferType, bytes: usize) -> Option<Buffer> {
-    let original = (api().backend_dev_buffer_type)((api().backend_buft_get_device)(kind)?);
-    let buffer = (api().backend_buft_alloc_buffer)(original, bytes)?;
+    let buffer = (api().backend_buft_alloc_buffer)(original_of(kind)?, bytes)?;
     let waiting: [CopyTensor; 2] = [copy_when_idle::<0>, copy_when_idle::<1>];
     for (which, place) in [SET_TENSOR, GET_TENSOR].into_iter().enumerate() {
         // SAFETY: the buffer is new, and both places hold functions of this signature.

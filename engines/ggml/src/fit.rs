@@ -8,7 +8,7 @@
 use std::collections::BTreeSet;
 use std::sync::Mutex;
 
-use crate::ggml::{BufferType, Node, api};
+use crate::ggml::Node;
 use crate::{lock, router};
 
 /// More than any card has. The sums of a few such sizes are still far from overflowing.
@@ -28,11 +28,7 @@ pub fn has_divided(weights: Node, ids: Node) -> bool {
     false
 }
 
-/// A tensor's size among the results on a card.
-pub extern "C" fn bytes_needed(kind: BufferType, tensor: Node) -> usize {
-    if tensor.operand("MUL_MAT_ID", 0).is_some_and(|weights| weights.data.get().is_null()) {
-        return TOO_MANY_BYTES;
-    }
-    let original = (api().backend_buft_get_device)(kind).map(|device| (api().backend_dev_buffer_type)(device));
-    original.map_or(tensor.bytes(), |original| (api().backend_buft_get_alloc_size)(original, tensor))
+/// The size that a card gives for the result of a product that it has claimed in a dry run.
+pub fn pretended_bytes(tensor: Node) -> Option<usize> {
+    tensor.operand("MUL_MAT_ID", 0).filter(|weights| weights.data.get().is_null()).map(|_| TOO_MANY_BYTES)
 }
