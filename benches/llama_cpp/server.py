@@ -6,8 +6,11 @@ import socket
 import subprocess
 import time
 import urllib.request
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +35,34 @@ def wait_until_ready(server: subprocess.Popen[bytes], address: str) -> None:
     raise RuntimeError("the server did not start")
 
 
+@dataclass
+class Server:
+    process: subprocess.Popen[bytes]
+    address: str
+
+    def ask(self, path: str, request: dict[str, Any]) -> Any:
+        """The answer is greedy by default."""
+        body = json.dumps({"temperature": 0} | request).encode()
+        with LOOPBACK.open(f"{self.address}/{path}", body, timeout=300) as answer:
+            return json.load(answer)
+
+
+@contextmanager
+def running(command: Sequence[str | Path], environment: Mapping[str, str]) -> Iterator[Server]:
+    """A server that is ready, and that must end well."""
+    port = free_port()
+    process = subprocess.Popen([*command, "--host", "127.0.0.1", "--port", str(port)], env=environment)
+    try:
+        server = Server(process, f"http://127.0.0.1:{port}")
+        wait_until_ready(process, server.address)
+        yield server
+    finally:
+        process.send_signal(signal.SIGINT)
+        code = process.wait(60)
+    if code:
+        raise RuntimeError(f"the server ended with {code}")
+
+
 def serve(
     command: Sequence[str | Path],
     environment: Mapping[str, str],
@@ -39,22 +70,6 @@ def serve(
     requests: list[dict[str, Any]],
     at_once: int | None = None,
 ) -> list[Any]:
-    """Starts the server, sends it the requests, greedy by default, and returns its answers once it has ended well."""
-    port = free_port()
-    address = f"http://127.0.0.1:{port}"
-
-    def ask(body: dict[str, Any]) -> Any:
-        with LOOPBACK.open(f"{address}/{path}", json.dumps({"temperature": 0} | body).encode(), timeout=300) as answer:
-            return json.load(answer)
-
-    server = subprocess.Popen([*command, "--host", "127.0.0.1", "--port", str(port)], env=environment)
-    try:
-        wait_until_ready(server, address)
-        with ThreadPoolExecutor(at_once) as pool:
-            answers = list(pool.map(ask, requests))
-    finally:
-        server.send_signal(signal.SIGINT)
-        code = server.wait(60)
-    if code:
-        raise RuntimeError(f"the server ended with {code}")
-    return answers
+    """Starts the server, and returns its answers to the requests."""
+    with running(command, environment) as server, ThreadPoolExecutor(at_once) as pool:
+        return list(pool.map(partial(server.ask, path), requests))

@@ -82,6 +82,13 @@ def tiny(tmp_path_factory):
     return files | {"lora": models.write_lora(folder / "lora.gguf", TINY)}
 
 
+@pytest.fixture(scope="session")
+def large(tmp_path_factory):
+    """A model of 2.2 GiB."""
+    shape = replace(models.QWEN3_30B, layers=6, vocabulary=TINY.vocabulary)
+    return models.write(tmp_path_factory.mktemp("large") / "model.gguf", shape, with_words=True)
+
+
 def error_of(got, want):
     """Of the median token: the two round differently, which now and then changes a later layer's routes."""
     return float(np.median(np.linalg.norm(got - want, axis=1) / np.linalg.norm(want, axis=1)))

@@ -6,7 +6,6 @@ import resource
 import shutil
 import subprocess
 import sys
-from dataclasses import replace
 
 import gguf
 import numpy as np
@@ -186,13 +185,6 @@ def test_contexts_share_a_model_that_can_be_loaded_again(llama, tiny, build, mma
     assert all(np.array_equal(pair, np.tile(alone, 2)) for pair in pairs)
     assert_served(ours, 5 * 24 * TINY.layers)
     assert len(ours.report["instances"]) == 2
-
-
-@pytest.fixture(scope="module")
-def large(tmp_path_factory):
-    return models.write(
-        tmp_path_factory.mktemp("large") / "model.gguf", replace(models.QWEN3_30B, layers=6, vocabulary=512)
-    )
 
 
 @pytest.mark.parametrize("mmap", [1, 0])

@@ -1,13 +1,12 @@
 """llama-server with CUDA, in each of the ways that leave experts on the host, against itself without ftgen."""
 
 import json
-from dataclasses import replace
 from itertools import takewhile
 from subprocess import check_output
 
 import numpy as np
 import pytest
-from conftest import ENVIRONMENT, FTGEN, TINY, models, prefix_of
+from conftest import ENVIRONMENT, FTGEN, TINY, assert_served, models, prefix_of
 from server import serve
 
 PROMPTS = [list(range(first, first + size)) for first, size in [(3, 2), (9, 20), (50, 300), (7, 5), (99, 70)]]
@@ -61,15 +60,14 @@ def test_a_draft_model_has_its_own_cache(model):
 
 
 @pytest.fixture(scope="module")
-def too_large(tmp_path_factory):
-    """A model of 2.2 GiB, and a card that has room for about half of it. These tests need the card to themselves."""
+def too_large(request):
+    """The large model, and a card that has room for about half of it. These tests need the card to themselves."""
     prefix_of("cuda")
     import torch
 
     # CUDA and llama.cpp's margin take 1.6 GiB of what is left.
     ballast = torch.empty(torch.cuda.mem_get_info()[0] - (2800 << 20), dtype=torch.uint8, device="cuda")
-    shape = replace(models.QWEN3_30B, layers=6, vocabulary=TINY.vocabulary)
-    yield models.write(tmp_path_factory.mktemp("large") / "model.gguf", shape, with_words=True)
+    yield request.getfixturevalue("large")
     del ballast
     torch.cuda.empty_cache()
 
@@ -103,6 +101,16 @@ def test_by_default_llama_cpp_fills_the_card_and_ftgen_serves_the_rest(too_large
     assert 0 < len(gpu["layers"]) < 6 and report["steps"] > 30
     assert not report["declined"] and takes_turns(report) == (build != "cuda")
     assert_looks_ahead(gpu)
+
+
+@pytest.mark.parametrize("mmap", [1, 0])
+def test_with_compiled_kernels_the_peak_stays_within_a_tenth_of_stocks(llama, too_large, mmap):
+    settings = {"cpu_moe": 1, "mmap": mmap}
+    llama("cuda", too_large, ["run 1 1"], **settings)
+    commands = ["run 300 1", "run 1 40", "peak"]
+    ours, stock = (llama("cuda", too_large, commands, ftgen, **settings) for ftgen in ((), None))
+    assert_served(ours)
+    assert ours.answers[-1] <= 1.1 * stock.answers[-1]
 
 
 def fitted(model, *flags):
