@@ -253,6 +253,7 @@ constexpr u32 INTERMEDIATE = 512;
 constexpr u32 RECORD_BYTES = 1773568;
 constexpr u32 TILE_ROWS = 16;
 constexpr u32 LINE_BYTES = 64;
+constexpr u32 CACHE_LINE = 128;
 constexpr u32 BLOCK = 256;
 constexpr u32 PLANES = 1;
 constexpr u32 SMALL_CODE = 8;
@@ -358,6 +359,16 @@ DEVICE void load_shared_if(bool wanted, uint4& v, const uint4* p, int index) {
 DEVICE void begin_copy(uint4* to, const void* from, bool read = true) {
     asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" :: "r"(shared_offset(to)), "l"(from), "r"(read ? 16 : 0) : "memory");
 }
+// The same through L1, for what other warps of the multiprocessor copy too.
+DEVICE void begin_cached_copy(uint4* to, const void* from) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 16;" :: "r"(shared_offset(to)), "l"(from) : "memory");
+}
+// A shift by 16 on the multipliers, for code that keeps the unit of shifts and permutations busy.
+DEVICE u32 high_half(u32 word) {
+    u32 half;
+    asm("dp2a.lo.u32.u32 %0, %1, 0x100, 0;" : "=r"(half) : "r"(word));
+    return half;
+}
 // A store that never happens, though ptxas cannot tell, keeps it from putting off the work on these words.
 DEVICE void compute_now(u32 a, u32 b, u32 c, u32 d) {
     asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.volatile.shared.v4.u32 [%0], { %1, %2, %3, %4 }; }" :: "r"(threadIdx.y), "r"(a), "r"(b), "r"(c), "r"(d));
@@ -367,6 +378,8 @@ template <int PENDING> DEVICE void await_copies() { asm volatile("cp.async.wait_
 #else
 DEVICE void load_shared_if(bool wanted, uint4& v, const uint4* p, int index) { if (wanted) v = p[index]; }
 DEVICE void begin_copy(uint4* to, const void* from, bool read = true) { *to = read ? *(const uint4*)from : uint4{0, 0, 0, 0}; }
+DEVICE void begin_cached_copy(uint4* to, const void* from) { begin_copy(to, from); }
+DEVICE u32 high_half(u32 word) { return word >> 16; }
 DEVICE void compute_now(u32, u32, u32, u32) {}
 DEVICE void commit_copies() {}
 template <int PENDING> DEVICE void await_copies() {}
@@ -457,13 +470,31 @@ struct Fields {
     float scale[2], min[2], zero[2], block_scale, block_min;
 };
 
+DEVICE constexpr u32 whole_cache_lines(u32 bytes) { return (bytes + CACHE_LINE - 1) / CACHE_LINE * CACHE_LINE; }
+
+// A piece of one of a warp's four tiles, in shared memory. L2 gets a request for each part of a cache line that goes to
+// another row of the banks, and it is short of requests before the memory is short of bytes. So each cache line keeps a
+// row to itself. It is rotated there by the tile's number, since half a warp reads the same 32 bytes of all four tiles.
+struct Slot {
+    u8* rows;
+    u32 number;
+    u32 skew;  // how far into a cache line the piece starts
+
+    // Byte `constant + own` of the piece. Apart, the two let many places share one address register.
+    __device__ u8* at(u32 constant, u32 own) const {
+        const u32 offset = constant % CACHE_LINE + own, row = (skew + offset) & -CACHE_LINE;
+        return rows + (row + (offset + 32 * number) % CACHE_LINE) + (constant & -CACHE_LINE);
+    }
+};
+
 // Rows 2 * pair and 2 * pair + 1 of a line that has BYTES from each row.
-template <int BYTES> DEVICE void load_line(const u8* line, u32 pair, u32& even, u32& odd) {
+template <int BYTES> DEVICE void load_line(const Slot& slot, u32 line, u32 pair, u32& even, u32& odd) {
+    const u8* at = slot.at(line, 2 * BYTES * pair);
     if constexpr (BYTES == 4) {
-        const uint2 words = ((const uint2*)line)[pair];
+        const uint2 words = *(const uint2*)at;
         even = words.x, odd = words.y;
     } else {
-        const u32 both = BYTES == 2 ? ((const u32*)line)[pair] : ((const u16*)line)[pair];
+        const u32 both = BYTES == 2 ? *(const u32*)at : *(const u16*)at;
         even = both & ((1 << 8 * BYTES) - 1), odd = both >> 8 * BYTES;
     }
 }
@@ -505,11 +536,11 @@ struct GateUp {
 
     DEVICE const u32* grid() { return nullptr; }
 
-    DEVICE void load_header(const u8* block, u32 pair, u32 (&header)[2][HEADER_WORDS]) {
-        load_line<4>(block + 0, pair, header[0][0], header[1][0]);
-        load_line<4>(block + 64, pair, header[0][1], header[1][1]);
-        load_line<4>(block + 128, pair, header[0][2], header[1][2]);
-        load_line<4>(block + 192, pair, header[0][3], header[1][3]);
+    DEVICE void load_header(const Slot& slot, u32 pair, u32 (&header)[2][HEADER_WORDS]) {
+        load_line<4>(slot, 0, pair, header[0][0], header[1][0]);
+        load_line<4>(slot, 64, pair, header[0][1], header[1][1]);
+        load_line<4>(slot, 128, pair, header[0][2], header[1][2]);
+        load_line<4>(slot, 192, pair, header[0][3], header[1][3]);
     }
 
     // The values of eight 4-bit codes. A byte permutation picks among eight bytes by four neighbouring nibbles.
@@ -518,7 +549,7 @@ struct GateUp {
         // No entry has its sign set, so each half of the table gives 0 for the other half's codes.
         const u32 flipped = codes ^ 0x88888888;
         values[0] = byte_permute_signs(first, 0x18141210, codes) + byte_permute_signs(second, 0x00040608, flipped);
-        values[1] = byte_permute_signs(first, 0x18141210, codes >> 16) + byte_permute_signs(second, 0x00040608, flipped >> 16);
+        values[1] = byte_permute_signs(first, 0x18141210, high_half(codes)) + byte_permute_signs(second, 0x00040608, high_half(flipped));
     }
 
     DEVICE void decode_codes(int granule, const u32* header, const u32* codes, const u32* grid, u32* operands) {
@@ -715,11 +746,11 @@ struct Down {
 
     DEVICE const u32* grid() { return nullptr; }
 
-    DEVICE void load_header(const u8* block, u32 pair, u32 (&header)[2][HEADER_WORDS]) {
-        load_line<4>(block + 0, pair, header[0][0], header[1][0]);
-        load_line<4>(block + 64, pair, header[0][1], header[1][1]);
-        load_line<4>(block + 128, pair, header[0][2], header[1][2]);
-        load_line<4>(block + 192, pair, header[0][3], header[1][3]);
+    DEVICE void load_header(const Slot& slot, u32 pair, u32 (&header)[2][HEADER_WORDS]) {
+        load_line<4>(slot, 0, pair, header[0][0], header[1][0]);
+        load_line<4>(slot, 64, pair, header[0][1], header[1][1]);
+        load_line<4>(slot, 128, pair, header[0][2], header[1][2]);
+        load_line<4>(slot, 192, pair, header[0][3], header[1][3]);
     }
 
     // The values of eight 4-bit codes. A byte permutation picks among eight bytes by four neighbouring nibbles.
@@ -728,7 +759,7 @@ struct Down {
         // No entry has its sign set, so each half of the table gives 0 for the other half's codes.
         const u32 flipped = codes ^ 0x88888888;
         values[0] = byte_permute_signs(first, 0x18141210, codes) + byte_permute_signs(second, 0x00040608, flipped);
-        values[1] = byte_permute_signs(first, 0x18141210, codes >> 16) + byte_permute_signs(second, 0x00040608, flipped >> 16);
+        values[1] = byte_permute_signs(first, 0x18141210, high_half(codes)) + byte_permute_signs(second, 0x00040608, high_half(flipped));
     }
 
     DEVICE void decode_codes(int granule, const u32* header, const u32* codes, const u32* grid, u32* operands) {
@@ -1042,7 +1073,7 @@ template <class M, int COUNT, bool AWAITS> struct CopiedInputs {
         uint4* to = (uint4*)(staged + lane_id() / LANES * PLANES) + first;
 #pragma unroll
         for (u32 i = 0; i < VECTORS; i += LANES)
-            if (input && i + first < VECTORS) begin_copy(to + i, from + i);
+            if (input && i + first < VECTORS) begin_cached_copy(to + i, from + i);
     }
     __device__ void ask_for_block(u32) {}
     __device__ void start_block(u32, Column<M>*) {}
@@ -1085,42 +1116,51 @@ struct Rows {
 // piece of a block has the header in front; the others leave that room empty.
 template <class M, int SPLIT, int STAGES, int COPIES> struct Stream {
     static constexpr u32 CODE_BYTES = M::PIECE_GRANULES * M::CODE_WORDS * LINE_BYTES;
-    static constexpr u32 STAGE_BYTES = 4 * M::SLOT_BYTES + COPIES * PLANES * sizeof(Column<M>);
+    static constexpr u32 STAGE_BYTES = whole_cache_lines(4 * M::SLOT_BYTES + COPIES * PLANES * sizeof(Column<M>));
     u8* ring;
-    const u8* from;  // eight lanes copy each tile, 128 bytes at a time
+    u32 tile, first_block;
+    // Eight lanes copy each tile, a cache line at a time. These are of the tile that the lane copies.
+    const u8* copied_record;
+    u32 copied_tile;
     bool present;
-    u32 first_block;
 
-    __device__ Stream(u8* ring, const Rows& rows) : ring(ring), first_block(warp_id() % SPLIT) {
-        const u32 lane = lane_id();
-        const u8* tile = rows.record + M::FIRST_TILE + rows.tile * M::TILE_STRIDE;
-        from = (const u8*)shuffle(u64(tile), lane / 8) + lane % 8 * 16;
-        present = shuffle(u32(rows.present), lane / 8);
+    __device__ Stream(u8* ring, const Rows& rows) : ring(ring), tile(rows.tile), first_block(warp_id() % SPLIT) {
+        const u32 holder = lane_id() / 8;
+        copied_record = (const u8*)shuffle(u64(rows.record), holder);
+        copied_tile = shuffle(rows.tile, holder);
+        present = shuffle(u32(rows.present), holder);
+    }
+
+    __device__ u32 block(u32 piece) const { return piece / M::PIECES * SPLIT + first_block; }
+    __device__ u32 start_in_record(u32 of_tile, u32 piece) const {
+        return M::FIRST_TILE + of_tile * M::TILE_STRIDE + block(piece) * M::BLOCK_BYTES + piece % M::PIECES * CODE_BYTES;
     }
 
     __device__ u8* stage(u32 piece) const { return ring + piece % STAGES * STAGE_BYTES; }
-    __device__ const u8* weights(u32 piece) const { return stage(piece) + lane_id() % 4 * M::SLOT_BYTES; }
+    __device__ Slot slot(u32 number, u32 of_tile, u32 piece) const {
+        return Slot{stage(piece) + number * M::SLOT_BYTES, number, M::MOST_SKEW == 0 ? 0 : start_in_record(of_tile, piece) % CACHE_LINE};
+    }
+    __device__ Slot weights(u32 piece) const { return slot(lane_id() % 4, tile, piece); }
     __device__ Column<M>* inputs(u32 piece) const { return (Column<M>*)(stage(piece) + 4 * M::SLOT_BYTES); }
-    __device__ u32 block(u32 piece) const { return piece / M::PIECES * SPLIT + first_block; }
 
     // The piece's number in the row, and whether its granule `index` lies within the row.
     __device__ u32 place(u32 piece) const { return block(piece) * M::PIECES + piece % M::PIECES; }
     __device__ bool has(u32 piece, u32 index = 0) const { return place(piece) * M::PIECE_GRANULES + index < M::ROW_GRANULES; }
 
-    template <u32 START, u32 END> __device__ void copy_span(u8* to, const u8* source) const {
-#pragma unroll
-        for (u32 at = START; at < END; at += 128)
-            if (at + 128 <= END || at + lane_id() % 8 * 16 < END) begin_copy((uint4*)(to + at), source + at, present);
-    }
-
     __device__ __attribute__((always_inline)) void copy_weights(u32 piece) const {
-        constexpr u32 SHORT_END = M::CODES_OFFSET + M::ROW_GRANULES % M::PIECE_GRANULES * M::CODE_WORDS * LINE_BYTES;
+        constexpr i32 SHORT = M::ROW_GRANULES % M::PIECE_GRANULES, FULL_END = M::CODES_OFFSET + CODE_BYTES;
+        constexpr i32 LEAST_END = SHORT == 0 ? FULL_END : M::CODES_OFFSET + SHORT * M::CODE_WORDS * LINE_BYTES;
         if (!has(piece)) return;
-        const u8* source = from + block(piece) * M::BLOCK_BYTES + piece % M::PIECES * CODE_BYTES;
-        u8* to = stage(piece) + lane_id() / 8 * M::SLOT_BYTES + lane_id() % 8 * 16;
-        if (piece % M::PIECES == 0) copy_span<0, M::CODES_OFFSET>(to, source);
-        copy_span<M::CODES_OFFSET, SHORT_END>(to, source);
-        if (SHORT_END == M::CODES_OFFSET || has(piece, M::PIECE_GRANULES - 1)) copy_span<SHORT_END, M::CODES_OFFSET + CODE_BYTES>(to, source);
+        const i32 start = piece % M::PIECES == 0 ? 0 : M::CODES_OFFSET, end = has(piece, M::PIECE_GRANULES - 1) ? FULL_END : LEAST_END;
+        const Slot to = slot(lane_id() / 8, copied_tile, piece);
+        const i32 first = lane_id() % 8 * 16 - to.skew;
+        const u8* from = copied_record + start_in_record(copied_tile, piece) + first;
+#pragma unroll
+        for (i32 line = 0; line < FULL_END + M::MOST_SKEW; line += CACHE_LINE) {
+            const bool has_started = line - M::MOST_SKEW >= M::CODES_OFFSET || first + line >= start;
+            const bool has_ended = line + i32(CACHE_LINE) > LEAST_END && first + line >= end;
+            if (has_started && !has_ended) begin_copy((uint4*)to.at(line, first), from + line, present);
+        }
     }
 
     template <class Source> __device__ __attribute__((always_inline)) void copy_inputs(Source& source, u32 piece) const {
@@ -1234,14 +1274,14 @@ DEVICE void multiply_block(const Stream<M, SPLIT, STAGES, COPIES>& stream, u32 r
         if (M::ROW_GRANULES % (BLOCK / 32) != 0 && !stream.has(piece)) break;
         await_copies<STAGES - 1>();
         sync_warp();
-        const u8* weights = stream.weights(piece);
+        const Slot weights = stream.weights(piece);
         if (part == 0) M::load_header(weights, pair, header);
         u32 codes[GRANULES][2][M::CODE_WORDS];
 #pragma unroll
         for (int i = 0; i < GRANULES; ++i) {
 #pragma unroll
             for (int word = 0; word < M::CODE_WORDS; ++word)
-                load_line<4>(weights + M::CODES_OFFSET + (i * M::CODE_WORDS + word) * LINE_BYTES, pair, codes[i][0][word], codes[i][1][word]);
+                load_line<4>(weights, M::CODES_OFFSET + (i * M::CODE_WORDS + word) * LINE_BYTES, pair, codes[i][0][word], codes[i][1][word]);
         }
         sync_warp();
         stream.copy_weights(piece + STAGES);
@@ -1309,7 +1349,7 @@ template <class M> DEVICE void load_affine(const Rows& rows, float2& factor, flo
 template <class M, int TOKENS, class Team, class Source, class Emit>
 DEVICE void project(const Rows rows, Source source, const u32* grid, Emit emit) {
     constexpr int SPLIT = Team::SPLIT, STAGES = Team::STAGES, ROUNDS = (M::BLOCKS + SPLIT - 1) / SPLIT;
-    constexpr int COLUMNS = TOKENS * PLANES, OWNED = (TOKENS + SPLIT - 1) / SPLIT, RING = Team::RESULT_BYTES + Source::OWN_BYTES;
+    constexpr int COLUMNS = TOKENS * PLANES, OWNED = (TOKENS + SPLIT - 1) / SPLIT, RING = whole_cache_lines(Team::RESULT_BYTES + Source::OWN_BYTES);
     typedef Stream<M, SPLIT, STAGES, Source::COPIES> Pieces;
     static_assert(RING + STAGES * Pieces::STAGE_BYTES <= Team::WARP_BYTES, "the generator's size");
     const u32 member = warp_id() % SPLIT, lane = lane_id();
@@ -1372,51 +1412,51 @@ constexpr u32 SKIPPED = ~0u;
 
 // The matrices, cut into the pieces that a warp copies at a time.
 struct SingleGateUp : GateUp {
-    static constexpr int PIECES = 2, PIECE_GRANULES = 4, SLOT_BYTES = 1312;
+    static constexpr int PIECES = 2, PIECE_GRANULES = 4, SLOT_BYTES = 1280, MOST_SKEW = 0;
     static constexpr int COLUMN_VECTORS = 13, INPUT_OFFSET = 0;
 };
 struct SingleDown : Down {
-    static constexpr int PIECES = 1, PIECE_GRANULES = 8, SLOT_BYTES = 2336;
+    static constexpr int PIECES = 1, PIECE_GRANULES = 8, SLOT_BYTES = 2304, MOST_SKEW = 0;
     static constexpr int COLUMN_VECTORS = 25, INPUT_OFFSET = 0;
 };
 struct BatchGateUp : GateUp {
-    static constexpr int PIECES = 2, PIECE_GRANULES = 4, SLOT_BYTES = 1312;
+    static constexpr int PIECES = 2, PIECE_GRANULES = 4, SLOT_BYTES = 1280, MOST_SKEW = 0;
     static constexpr int COLUMN_VECTORS = 13, INPUT_OFFSET = 0;
 };
 struct BatchDown : Down {
-    static constexpr int PIECES = 2, PIECE_GRANULES = 4, SLOT_BYTES = 1312;
+    static constexpr int PIECES = 2, PIECE_GRANULES = 4, SLOT_BYTES = 1280, MOST_SKEW = 0;
     static constexpr int COLUMN_VECTORS = 13, INPUT_OFFSET = 0;
 };
 
 // The kernels' blocks.
 struct SingleUpTeam {
     static constexpr int TEAMS = 1, SPLIT = 8, THREADS = TEAMS * SPLIT * WARP, RESIDENT = 2;
-    static constexpr int TOKENS = 2, STAGES = 2, RESULT_BYTES = 512, WARP_BYTES = 11840;
+    static constexpr int TOKENS = 2, STAGES = 2, RESULT_BYTES = 512, WARP_BYTES = 11648;
     static constexpr bool EARLY = false;
 };
 struct SingleDownTeam {
     static constexpr int TEAMS = 2, SPLIT = 2, THREADS = TEAMS * SPLIT * WARP, RESIDENT = 2;
-    static constexpr int TOKENS = 1, STAGES = 1, RESULT_BYTES = 256, WARP_BYTES = 11200;
+    static constexpr int TOKENS = 1, STAGES = 1, RESULT_BYTES = 256, WARP_BYTES = 11136;
     static constexpr bool EARLY = true;
 };
 struct NarrowUpTeam {
     static constexpr int TEAMS = 1, SPLIT = 4, THREADS = TEAMS * SPLIT * WARP, RESIDENT = 3;
-    static constexpr int TOKENS = 4, STAGES = 2, RESULT_BYTES = 1024, WARP_BYTES = 13184;
+    static constexpr int TOKENS = 4, STAGES = 2, RESULT_BYTES = 1024, WARP_BYTES = 13056;
     static constexpr bool EARLY = false;
 };
 struct NarrowDownTeam {
     static constexpr int TEAMS = 1, SPLIT = 2, THREADS = TEAMS * SPLIT * WARP, RESIDENT = 6;
-    static constexpr int TOKENS = 4, STAGES = 2, RESULT_BYTES = 1024, WARP_BYTES = 13184;
+    static constexpr int TOKENS = 4, STAGES = 2, RESULT_BYTES = 1024, WARP_BYTES = 13056;
     static constexpr bool EARLY = false;
 };
 struct WideUpTeam {
     static constexpr int TEAMS = 1, SPLIT = 4, THREADS = TEAMS * SPLIT * WARP, RESIDENT = 3;
-    static constexpr int TOKENS = 8, STAGES = 2, RESULT_BYTES = 2048, WARP_BYTES = 15872;
+    static constexpr int TOKENS = 8, STAGES = 2, RESULT_BYTES = 2048, WARP_BYTES = 15616;
     static constexpr bool EARLY = false;
 };
 struct WideDownTeam {
     static constexpr int TEAMS = 1, SPLIT = 2, THREADS = TEAMS * SPLIT * WARP, RESIDENT = 6;
-    static constexpr int TOKENS = 8, STAGES = 2, RESULT_BYTES = 2048, WARP_BYTES = 15872;
+    static constexpr int TOKENS = 8, STAGES = 2, RESULT_BYTES = 2048, WARP_BYTES = 15616;
     static constexpr bool EARLY = false;
 };
 

@@ -23,6 +23,8 @@ pub struct Matrix {
     programs: [Program; 2],
     #[serde(skip)]
     pub layout: MatrixLayout,
+    /// Where gate and up run as one matrix, that is from a tile of one to a tile of the other.
+    pub tile_stride: usize,
     /// Of one plane of a granule's input, with its terms.
     pub input_words: usize,
     pub grid_bytes: usize,
@@ -140,13 +142,14 @@ impl Matrix {
         };
 
         let matrices = 1 + usize::from(place.partner.is_some());
+        let tile_stride = layout.tile_stride / matrices;
         let affine = |layout: &MatrixLayout| layout.factor_offset.or(layout.bias_offset).unwrap_or(0);
         let numbers = [
             ("MATRICES", matrices),
             ("SIDE", place.is_up.into()),
             ("TILES", layout.rows / TILE_ROWS * matrices),
             ("FIRST_TILE", layout.first_tile),
-            ("TILE_STRIDE", layout.tile_stride / matrices),
+            ("TILE_STRIDE", tile_stride),
             ("BLOCKS", layout.blocks()),
             ("BLOCK_BYTES", block.stride()),
             ("ROW_GRANULES", layout.columns / GRANULE),
@@ -187,6 +190,7 @@ impl Matrix {
             grid: grid.chunks(8).map(|entries| hex_line(entries).join(", ")).collect(),
             programs: [Program::new(codes, layout, decode_codes), Program::new(fields, layout, decode_fields)],
             layout: layout.clone(),
+            tile_stride,
             input_words: products.words + terms,
             grid_bytes: 4 * grid.len(),
         }

@@ -11,7 +11,7 @@ use ftgen_formats::{BLOCK, Codes, Float, LINE_BYTES, LayerSpec, RecordLayout, TI
 use serde::Serialize;
 
 use self::matrix::{Matrix, Place};
-use self::teams::{BlockPlan, PiecedMatrix, WARP_TILES, WantedBlock};
+use self::teams::{BlockPlan, CACHE_LINE, PiecedMatrix, WARP_TILES, WantedBlock};
 use super::print;
 use crate::schedule::Choices;
 use crate::{Generated, Key, Knob, Result, Schedule, render, rest};
@@ -223,6 +223,7 @@ pub fn generate(key: &Key, schedule: &Schedule) -> Result<Generated> {
         ("RECORD_BYTES", record.bytes),
         ("TILE_ROWS", TILE_ROWS),
         ("LINE_BYTES", LINE_BYTES),
+        ("CACHE_LINE", CACHE_LINE),
         ("BLOCK", BLOCK),
         ("PLANES", planes),
         ("SMALL_CODE", rest::SMALL_CODE),

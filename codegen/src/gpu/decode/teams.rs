@@ -8,6 +8,8 @@ use super::matrix::{GRANULES, Matrix};
 const WARP: usize = 32;
 /// A warp's lanes hold this many tiles.
 pub const WARP_TILES: usize = 4;
+/// What L2 serves at a time, and a row of shared memory's banks.
+pub const CACHE_LINE: usize = 128;
 
 /// A matrix whose blocks are cut into the pieces that a warp copies at a time.
 #[derive(Clone, Serialize)]
@@ -21,6 +23,8 @@ pub struct PiecedMatrix {
     pub granules: usize,
     /// The room for a piece of a tile in shared memory.
     slot_bytes: usize,
+    /// The furthest into a cache line that such a piece starts.
+    most_skew: usize,
     /// The size of the template's `Column`: one plane of a piece's input.
     column_bytes: usize,
     /// Where its quantized input lies among those of its list.
@@ -32,13 +36,17 @@ impl PiecedMatrix {
     /// Cuts matrices into pieces of about this many words a row. Also returns the bytes of an input to all of them.
     pub fn all(prefix: &str, matrices: &[Matrix], words: usize, planes: usize) -> (Vec<Self>, usize) {
         let (mut cuts, mut input_offset) = (Vec::new(), 0);
-        for &Matrix { name: matrix, ref layout, input_words, grid_bytes, .. } in matrices {
+        for &Matrix { name: matrix, ref layout, tile_stride, input_words, grid_bytes, .. } in matrices {
             // A codebook's codes need the header, in places that only straight-line code knows.
             let granules = if grid_bytes > 0 { GRANULES } else { words / layout.spec.format.codes.words() };
             let granules: usize = 1 << granules.clamp(1, GRANULES).ilog2();
             let (name, blocks, pieces) = (format!("{prefix}{matrix}"), layout.blocks(), GRANULES / granules);
-            // Half a warp reads 32 bytes of each of four tiles, which an odd number of sectors puts in different banks.
-            let slot_bytes = 32 * (layout.block.bytes(granules).div_ceil(32) | 1);
+            let piece_bytes = layout.block.bytes(granules);
+            let code_bytes = piece_bytes - layout.block.codes_offset;
+            // A piece starts at a sum of multiples of these, so it is as aligned as the least aligned of them.
+            let steps = layout.first_tile | tile_stride | layout.block.stride() | code_bytes | CACHE_LINE;
+            let most_skew = CACHE_LINE - (1 << steps.trailing_zeros());
+            let slot_bytes = (most_skew + piece_bytes).next_multiple_of(CACHE_LINE);
             let column_bytes = 16 * ((granules * input_words).div_ceil(4) | 1);
             cuts.push(Self {
                 name,
@@ -47,6 +55,7 @@ impl PiecedMatrix {
                 pieces,
                 granules,
                 slot_bytes,
+                most_skew,
                 column_bytes,
                 input_offset,
                 grid_bytes,
@@ -98,7 +107,8 @@ impl WantedBlock<'_> {
             let own =
                 |cut: &PiecedMatrix| if copies == 0 { tokens * cut.pieces * planes * cut.column_bytes } else { 0 };
             let stage = |cut: &PiecedMatrix| WARP_TILES * cut.slot_bytes + copies * planes * cut.column_bytes;
-            cuts.iter().map(|cut| result_bytes + own(cut) + stages * stage(cut)).fold(0, usize::max)
+            let lines = |bytes: usize| bytes.next_multiple_of(CACHE_LINE);
+            cuts.iter().map(|cut| lines(result_bytes + own(cut)) + stages * lines(stage(cut))).fold(0, usize::max)
         };
         let warps = self.warps.min(room / bytes(1));
         let (teams, blocks) = (self.teams.min(warps), cuts[0].blocks);
