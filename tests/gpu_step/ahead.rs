@@ -115,7 +115,6 @@ on_cards! {
     [cuda_emulated = "sm_90"]
     fn it_looks_ahead_and_learns_while_taking_turns_with_the_engine(card: &Card) {
         let spec = LayerSpec { experts: 40, top_k: 16, ..small_layer() };
-        // Six tokens are two chunks.
         for (slots, tokens) in [(0, 1), (40, 1), (40, 6)] {
             let mut routed = Routed::new(card, &spec, &options(Backend::Hybrid, slots));
             assert!(routed.executor.take_turns().unwrap());
@@ -123,7 +122,9 @@ on_cards! {
             routed.run(6, tokens, true);
             let (ahead, total) = (report(&routed.executor), routed.executor.report().unwrap().total);
             assert!((slots > 0 || ahead.warmed > 20) && total.missing > total.fetched, "{ahead:?} {total:?}");
-            assert_eq!([ahead.fetched_early > 0.0, total.fetched > 0], [slots > 0; 2], "{ahead:?} {total:?}");
+            assert_eq!(total.fetched > 0, slots > 0, "{total:?}");
+            // Six tokens are two chunks. A real GPU leaves no idle time between them, so looking ahead may stop.
+            assert!(tokens > 1 || (ahead.fetched_early > 0.0) == (slots > 0), "{ahead:?}");
             // Here the host comes late, and may send a forecast while its step runs. That must be right all the same.
             routed.attends_on_gpu = false;
             routed.run(3, tokens, true);
