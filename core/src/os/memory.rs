@@ -115,6 +115,15 @@ pub unsafe fn discard(bytes: &[u8]) -> bool {
     give_back() || (unlock() && give_back())
 }
 
+/// Returns the heap's free pages to the system. glibc would keep much of what a compiler has freed.
+pub fn trim_heap() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: it takes the allocator's locks, and touches no block that is in use.
+    unsafe {
+        libc::malloc_trim(0);
+    }
+}
+
 /// Whether some of the whole pages within `bytes` are locked in RAM.
 pub fn is_locked(bytes: &[u8]) -> bool {
     let (start, length) = whole_pages(bytes);

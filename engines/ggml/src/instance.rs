@@ -18,7 +18,7 @@ use crate::block::Block;
 use crate::card::{self, Card};
 use crate::ggml::Node;
 use crate::layer::Layer;
-use crate::{lock, options, packed_copy, report, rivals, room, router};
+use crate::{kernels, lock, options, packed_copy, report, rivals, room, router};
 
 /// llama.cpp warms a model up with fewer tokens, and may load a draft model after that.
 const WARM_UP_TOKENS: usize = 8;
@@ -74,8 +74,8 @@ impl Plan {
         };
         room::size_buffers(&mut options, cards)?;
         let mut setup = Setup::choose_on(open, &geometry, &options, None)?;
-        let bundle =
-            ftgen_codegen::build_bundle(&setup.keys(), ftgen::kernels::tuned_schedules(&options, device.as_ref())?)?;
+        let schedules = ftgen::kernels::tuned_schedules(&options, device.as_ref())?;
+        let bundle = kernels::build(&setup.keys(), schedules, layers.iter().map(|layer| layer.record_bytes()).sum())?;
 
         let cores = Placement::from(&options).resolve()?.threads();
         match device {

@@ -16,6 +16,7 @@ mod devices;
 mod fit;
 mod ggml;
 mod instance;
+mod kernels;
 mod layer;
 mod layers;
 mod lent_pool;
