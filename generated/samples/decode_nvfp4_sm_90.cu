@@ -1247,7 +1247,7 @@ template <class M, int COLUMNS> struct BlockSums {
                         if (M::HAS_MIN) offset[column][row] = fma_rn(fields[row].min[group], terms.of[M::SCALED_SUMS + group], offset[column][row]);
                     }
                     sum[column][row] = fma_rn(scaled, terms.of[0], sum[column][row]);
-                    if (COLUMNS > 2) finish_before_loads(sum[column][row]);
+                    if (COLUMNS > 1) finish_before_loads(sum[column][row]);
                 }
             }
         }

@@ -165,10 +165,9 @@ fn gfx1201_by_clang() {
 
 /// Float products, wide codes and codebooks need the most registers. The limits hold what `docs/amd.md` admits to.
 #[test]
-#[ignore = "takes minutes"]
 fn every_amd_generation_takes_the_largest_formats_by_hiprtc() {
     let (compiler, mut spills) = (amd::hiprtc().unwrap(), Vec::new());
-    for (card, allowed) in [("gfx90a", 0), ("gfx1030", 128), ("gfx1151", 64), ("gfx1201", 64)] {
+    for (card, allowed) in [("gfx90a", 0), ("gfx1030", 128), ("gfx1151", 0), ("gfx1201", 0)] {
         for formats in [["bf16", "fp8_block"], ["iq2_xxs", "q6_k"]] {
             for (_, name, Kernel { stack_bytes, .. }) in (Build { formats, ..Build::new(card) }).kernels(&compiler) {
                 spills.extend((stack_bytes > allowed).then(|| format!("{card} {formats:?} {name}: {stack_bytes}")));
