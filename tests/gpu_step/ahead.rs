@@ -124,7 +124,9 @@ on_cards! {
             assert!((slots > 0 || ahead.warmed > 20) && total.missing > total.fetched, "{ahead:?} {total:?}");
             assert_eq!(total.fetched > 0, slots > 0, "{total:?}");
             // Six tokens are two chunks. A real GPU leaves no idle time between them, so looking ahead may stop.
-            assert!(tokens > 1 || (ahead.fetched_early > 0.0) == (slots > 0), "{ahead:?}");
+            if tokens == 1 || card.is_emulated() {
+                assert_eq!(ahead.fetched_early > 0.0, slots > 0, "{ahead:?}");
+            }
             // Here the host comes late, and may send a forecast while its step runs. That must be right all the same.
             routed.attends_on_gpu = false;
             routed.run(3, tokens, true);
