@@ -9,6 +9,7 @@ use libloading::Library;
 
 use super::Compiler;
 use crate::libraries::{self, Wanted};
+use crate::os::memory::trim_heap;
 use crate::os::process::file_of;
 use crate::target::{Target, Vendor};
 
@@ -99,6 +100,7 @@ impl Api {
             let image = if status == 0 { get(self.cubin).or_else(|| get(self.ptx)) } else { None };
             let log = String::from_utf8_lossy(&get(self.log).unwrap_or_default()).replace('\0', "");
             (self.destroy)(&mut program);
+            trim_heap();
             if image.is_some() && !log.is_empty() {
                 tracing::debug!("NVRTC: {log}");
             }

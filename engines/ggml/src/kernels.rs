@@ -2,7 +2,6 @@
 
 use ftgen::{Bundle, Result};
 use ftgen_codegen::{Key, Schedule};
-use ftgen_runtime::memory;
 
 /// NVRTC needs up to 400 MiB for a unit, which is a twentieth of this.
 const EXPERT_BYTES_PER_COMPILER: u64 = 8 << 30;
@@ -11,7 +10,6 @@ pub fn build(keys: &[Key], schedule: impl Fn(&Key) -> Schedule + Sync, expert_by
     let mut bundle = Bundle::default();
     for at_once in keys.chunks((expert_bytes / EXPERT_BYTES_PER_COMPILER).max(1) as usize) {
         bundle.units.extend(ftgen_codegen::build_bundle(at_once, &schedule)?.units);
-        memory::trim_heap();
     }
     Ok(bundle)
 }
