@@ -38,7 +38,7 @@ QWEN3_30B = Geometry("qwen3moe", 12, 2048, 768, 128, 8, 32, 4, 128, 37984, Kind.
 GPT_OSS_20B = Geometry("gpt-oss", 12, 2880, 2880, 32, 4, 64, 8, 64, 100544, Kind.Q8_0, (Kind.MXFP4,) * 3)
 
 # Quantizing gigabytes would take minutes, so blocks are random bytes under one scale: where it lies in a block.
-SCALE_OFFSETS = {Kind.Q4_K: 0, Kind.Q6_K: 208, Kind.Q8_0: 0}
+SCALE_OFFSETS = {Kind.Q4_K: 0, Kind.Q6_K: 208, Kind.Q8_0: 0, Kind.TQ1_0: 52, Kind.TQ2_0: 64}
 
 
 def _random_blocks(rng: np.random.Generator, kind: Kind, count: int, deviation: float) -> NDArray[np.uint8]:

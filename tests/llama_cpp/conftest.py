@@ -31,6 +31,7 @@ SHAPES = {
     "ungated": replace(TINY, architecture="nemotron_h_moe"),
     "one route": replace(TINY, top_k=1, expert_kinds=(Kind.Q8_0,) * 3),
 }
+LARGE = replace(models.QWEN3_30B, layers=6, vocabulary=TINY.vocabulary)
 # A prompt, then tokens one by one, then short batches.
 RUNS = ["run 100 4", "run 1 24", "run 3 8"]
 
@@ -85,8 +86,12 @@ def tiny(tmp_path_factory):
 @pytest.fixture(scope="session")
 def large(tmp_path_factory):
     """A model of 2.2 GiB."""
-    shape = replace(models.QWEN3_30B, layers=6, vocabulary=TINY.vocabulary)
-    return models.write(tmp_path_factory.mktemp("large") / "model.gguf", shape, with_words=True)
+    return models.write(tmp_path_factory.mktemp("large") / "model.gguf", LARGE, with_words=True)
+
+
+@pytest.fixture(scope="session")
+def large_lora(large):
+    return models.write_lora(large.with_name("lora.gguf"), LARGE)
 
 
 def error_of(got, want):

@@ -6,6 +6,7 @@ import resource
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 
 import gguf
 import numpy as np
@@ -16,6 +17,7 @@ from conftest import (
     RUNS,
     SHAPES,
     TINY,
+    Kind,
     assert_like_stock,
     assert_served,
     driver,
@@ -193,6 +195,29 @@ def test_the_peak_stays_within_a_tenth_of_stocks(llama, large, mmap):
     ours, stock = (llama("9222", large, ["run 8 2", "peak"], ftgen, mmap=mmap) for ftgen in ((), None))
     assert_served(ours)
     assert ours.answers[1] <= 1.1 * stock.answers[1]
+
+
+@pytest.mark.parametrize("mmap", [1, 0])
+def test_a_layer_that_goes_back_to_ggml_is_not_kept_twice(llama, large, large_lora, mmap):
+    # The prompt reaches every expert.
+    commands = ["run 8 1", f"lora {large_lora}", "run 200 1", "peak"]
+    ours, stock = (llama("9222", large, commands, ftgen, mmap=mmap) for ftgen in ((), None))
+    assert "experts of 6 layers" in ours.errors and "experts of 5 layers" in ours.errors
+    assert_like_stock(ours, stock)
+    assert ours.answers[-1] <= 1.1 * stock.answers[-1]
+
+
+def test_the_type_that_would_grow_stays_with_ggml(llama, tmp_path):
+    def both(kind):
+        model = models.write(tmp_path / f"{kind.name}.gguf", replace(TINY, expert_kinds=(kind,) * 3))
+        return (llama("9222", model, ftgen=ftgen, mmap=0) for ftgen in ((), None))
+
+    ours, stock = both(Kind.TQ1_0)
+    assert_like_stock(ours, stock, 0)
+    assert ours.report["steps"] == 0 and "tq1_0 would take more memory" in ours.errors
+    ours, stock = both(Kind.TQ2_0)
+    assert_like_stock(ours, stock)
+    assert_served(ours, STEPS)
 
 
 @pytest.mark.parametrize("build", BUILDS)

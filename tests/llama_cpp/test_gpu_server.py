@@ -91,11 +91,9 @@ def test_on_llama_cpps_busy_threads_the_cache_learns_and_looks_ahead(too_large, 
     assert_looks_ahead(gpu)
 
 
-@pytest.mark.parametrize(
-    ("build", "flags"), [("cuda", []), ("cuda", ["--load-mode", "none"]), ("cuda-without-openmp", [])]
-)
-def test_by_default_llama_cpp_fills_the_card_and_ftgen_serves_the_rest(too_large, build, flags):
-    ours, stock, report = both(too_large, *flags, build=build, n_probs=1)
+@pytest.mark.parametrize("build", ["cuda", "cuda-without-openmp"])
+def test_by_default_llama_cpp_fills_the_card_and_ftgen_serves_the_rest(too_large, build):
+    ours, stock, report = both(too_large, build=build, n_probs=1)
     assert_same_probabilities(ours, stock)
     (gpu,) = (instance["gpu"] for instance in report["instances"])
     assert 0 < len(gpu["layers"]) < 6 and report["steps"] > 30
@@ -113,6 +111,16 @@ def test_with_compiled_kernels_the_peak_stays_within_a_tenth_of_stocks(llama, to
     assert ours.answers[-1] <= 1.1 * stock.answers[-1]
 
 
+@pytest.mark.parametrize("mmap", [1, 0])
+def test_a_layer_that_goes_back_to_ggml_is_not_kept_twice(llama, too_large, large_lora, mmap):
+    settings = {"cpu_moe": 1, "mmap": mmap}
+    llama("cuda", too_large, ["run 1 1"], **settings)
+    commands = ["run 1 20", f"lora {large_lora}", "run 300 1", "run 1 20", "peak"]
+    ours, stock = (llama("cuda", too_large, commands, ftgen, **settings) for ftgen in ((), None))
+    assert [len(instance["gpu"]["layers"]) for instance in ours.report["instances"]] == [6, 5]
+    assert ours.answers[-1] <= 1.1 * stock.answers[-1]
+
+
 def fitted(model, *flags):
     """The flags that `--fit` chooses with ftgen, and without."""
     command = [prefix_of("cuda") / "lib/llama-fit-params", "-m", model, *flags]
@@ -124,6 +132,18 @@ def test_fit_divides_no_layer_and_changes_nothing_else(too_large, margin_mib):
     ours, stock = (flags.split("=CPU") for flags in fitted(too_large, "--fit-target", margin_mib))
     assert ours[0].endswith("exps") and not stock[0].endswith("exps")
     assert ours[0].split("ffn_")[0] == stock[0].split("ffn_")[0] and ours[1:] == stock[1:]
+
+
+def test_fit_divides_a_layer_that_would_add_too_much_memory(too_large):
+    margins = [["--load-mode", "none", "--fit-target", margin_mib] for margin_mib in ("1024", "1150", "1280")]
+    placements = [(flags, *fitted(too_large, *flags)) for flags in margins]
+    # Where no matrix fits on the card, dividing saves nothing.
+    saving = [(flags, ours, stock) for flags, ours, stock in placements if "ffn_(gate|up|" not in stock]
+    assert saving and all(ours == stock for _, ours, stock in saving)
+    assert sum(ours.split("=CPU")[0].endswith("exps") for _, ours, _ in placements) == len(placements) - len(saving)
+    ours, stock, report = both(too_large, *saving[0][0], n_probs=1)
+    assert_same_probabilities(ours, stock)
+    assert report["steps"] > 30 and len(report["declined"]) == 1 and takes_turns(report)
 
 
 def test_a_layer_that_the_user_divides_costs_no_context(model):

@@ -5,6 +5,7 @@
 //! may be part of a block, and [`crate::block`] then judges the whole split.
 
 use ftgen::LayerConfig;
+use ftgen_formats::{Format, Restorer};
 
 use crate::block::{repeated_scale, summed};
 use crate::buffers::{is_expert_tensor, is_ours, is_sealed};
@@ -44,7 +45,7 @@ pub fn supports(card: Option<&Card>, node: Node) -> bool {
     let follows_this_card = matches!((&dense, card), (Dense::Card(own), Some(card)) if std::ptr::eq(*own, card));
     // The dry runs of `--fit` have no data. They must find the room that ggml needs for a layer that is left to it.
     if weights.data.get().is_null() {
-        return follows_this_card && node == product && fit::has_divided(weights, ids);
+        return follows_this_card && node == product && fit::refuses(weights, ids);
     }
     match (layers::standing(weights), dense) {
         // Others would have to copy sealed weights at every step.
@@ -73,6 +74,11 @@ fn wants(weights: Node) -> bool {
     }
     if !weights.name().ends_with(".weight") {
         return weights.kind() == "f32";
+    }
+    // Its records could not stand in for llama.cpp's copy.
+    if Format::named(weights.kind()).is_ok_and(|format| !Restorer::knows(&format)) {
+        report::decline(weights.name(), &format!("{} would take more memory in ftgen", weights.kind()));
+        return false;
     }
     let [columns, rows, experts, _] = weights.shape;
     let verdict = LayerConfig::new(columns, rows, experts, 1).supports(weights.kind());

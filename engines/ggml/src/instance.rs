@@ -17,7 +17,7 @@ use ftgen_runtime::{host_cache, memory};
 use crate::block::Block;
 use crate::card::{self, Card};
 use crate::ggml::Node;
-use crate::layer::Layer;
+use crate::layer::{Layer, record_bytes};
 use crate::{kernels, lock, options, packed_copy, report, rivals, room, router};
 
 /// llama.cpp warms a model up with fewer tokens, and may load a draft model after that.
@@ -75,7 +75,7 @@ impl Plan {
         room::size_buffers(&mut options, cards)?;
         let mut setup = Setup::choose_on(open, &geometry, &options, None)?;
         let schedules = ftgen::kernels::tuned_schedules(&options, device.as_ref())?;
-        let bundle = kernels::build(&setup.keys(), schedules, layers.iter().map(|layer| layer.record_bytes()).sum())?;
+        let bundle = kernels::build(&setup.keys(), schedules, record_bytes(layers))?;
 
         let cores = Placement::from(&options).resolve()?.threads();
         match device {
@@ -119,7 +119,7 @@ impl Instance {
     ) -> Vec<Result<(Arc<Self>, usize), String>> {
         let added = layers.iter().map(|layer| layer.added_bytes()).sum::<u64>();
         let too_little = memory::available().filter(|&available| added > available);
-        let budget = host_cache::budget(layers.iter().map(|layer| layer.record_bytes()).sum(), options(), too_little);
+        let budget = host_cache::budget(record_bytes(layers), options(), too_little);
         let mut packed: Vec<Result<Arc<Records>, String>> = Vec::new();
         if let Some(budget) = budget {
             match packed_copy::records(layers, budget) {

@@ -62,8 +62,19 @@ pub struct Layer {
     stacks: Vec<Stack>,
     /// It has this layer alone, as number 0.
     model: Model,
-    /// The records, while they are the only copy of some weights.
-    only_copy: Mutex<Option<Arc<Records>>>,
+    packed: Mutex<Option<Packed>>,
+}
+
+/// A layer's records, from its packing until it is left to ggml.
+struct Packed {
+    records: Arc<Records>,
+    /// Whether llama.cpp's copy is whole again.
+    is_restored: bool,
+}
+
+/// Of all the layers' experts, once they are packed.
+pub fn record_bytes<'a>(layers: impl IntoIterator<Item = &'a Arc<Layer>>) -> u64 {
+    layers.into_iter().map(|layer| (layer.spec().experts * RecordLayout::new(layer.spec()).bytes) as u64).sum()
 }
 
 fn tensors_of(block: &Block) -> impl Iterator<Item = (&'static str, &'static str, Node)> {
@@ -115,7 +126,7 @@ impl Layer {
             buffers: tensors_of(block).filter_map(|(.., tensor)| tensor.buffer()).collect(),
             stacks: block.products.iter().map(stack).collect(),
             model: handover.finish()?,
-            only_copy: Mutex::new(None),
+            packed: Mutex::new(None),
         })
     }
 
@@ -126,11 +137,6 @@ impl Layer {
     /// Where each of its tensors begins.
     pub fn addresses(&self) -> impl Iterator<Item = usize> {
         self.addresses.iter().copied()
-    }
-
-    /// Of all its experts, once they are packed.
-    pub fn record_bytes(&self) -> u64 {
-        (self.spec().experts * RecordLayout::new(self.spec()).bytes) as u64
     }
 
     pub fn write_packed(&self, path: &Path) -> Result<()> {
@@ -149,23 +155,23 @@ impl Layer {
             && tensors_of(block).map(|(.., tensor)| tensor.id()).eq(self.tensors.iter().copied())
     }
 
-    /// Whether llama.cpp's copy of a stack can be had again.
-    fn can_give_up(&self, stack: &Stack) -> bool {
-        let format = self.spec().matrix(stack.projections[0]).map(|matrix| &matrix.format);
-        stack.memory == Memory::MappedFile || (stack.memory == Memory::Allocated && format.is_some_and(Restorer::knows))
-    }
-
     /// What packing adds to the memory that cannot be reclaimed.
     pub fn added_bytes(&self) -> u64 {
+        if lock(&self.packed).is_some() {
+            return 0;
+        }
         let is_reclaimable = |stack: &Stack| stack.memory == Memory::MappedFile && !stack.was_locked;
-        let frees_nothing = |stack: &&Stack| is_reclaimable(stack) || !self.can_give_up(stack);
+        let frees_nothing = |stack: &&Stack| is_reclaimable(stack) || stack.memory == Memory::Lent;
         self.stacks.iter().filter(frees_nothing).map(|stack| stack.bytes.length as u64).sum()
     }
 
     /// Each expert's pages go as soon as it is packed, so the peak is hardly more than one copy.
     pub fn pack(&self, numa_nodes: &[usize]) -> Result<Arc<Records>> {
-        let (spec, mut only_copy) = (self.spec(), lock(&self.only_copy));
-        let given_up = || self.stacks.iter().filter(|stack| self.can_give_up(stack));
+        let (spec, mut kept) = (self.spec(), lock(&self.packed));
+        if let Some(Packed { records, .. }) = &*kept {
+            return Ok(records.clone());
+        }
+        let given_up = || self.stacks.iter().filter(|stack| stack.memory != Memory::Lent);
         let packed: Vec<_> = (0..spec.experts).map(|_| AtomicBool::new(false)).collect();
         let refusal = Mutex::new(None);
         // A refusal must not lose the records that have been packed by then.
@@ -184,48 +190,65 @@ impl Layer {
             Ok(())
         })?;
         if let Some(error) = lock(&refusal).take() {
-            self.restore_from(&records, |expert| packed[expert].load(Ordering::Relaxed));
+            self.restore_and_free(records, |expert| packed[expert].load(Ordering::Relaxed));
             return Err(error.into());
         }
         // SAFETY: as for the shares. This takes the pages between them, and those that a neighbour's read mapped again.
         let freed = given_up().filter(|stack| unsafe { discard(stack.bytes.as_ref()) }).count();
         if freed < self.stacks.len() {
-            report::note(
-                "some experts are in memory twice, since llama.cpp's copy cannot be restored; load the model mapped"
-                    .into(),
-            );
+            report::note("some experts are in memory twice, since the program's own copy cannot be given back".into());
         }
         if self.stacks.iter().any(|stack| stack.was_locked)
             && let Err(error) = lock_in_ram(records.bytes())
         {
             report::note(format!("some experts cannot be locked in RAM: {error}"));
         }
-        Ok(only_copy.insert(Arc::new(records)).clone())
+        Ok(kept.insert(Packed { records: Arc::new(records), is_restored: false }).records.clone())
     }
 
     /// Brings llama.cpp's copy back, for good.
     pub fn restore(&self) {
-        let mut only_copy = lock(&self.only_copy);
-        if let Some(records) = only_copy.take() {
-            workers::run(|| self.restore_from(&records, |_| true));
+        if let Some(packed) = lock(&self.packed).as_mut().filter(|packed| !packed.is_restored) {
+            self.restore_from(&packed.records, |_| true, |_| {});
+            packed.is_restored = true;
         }
     }
 
-    fn restore_from(&self, records: &Records, is_packed: impl Fn(usize) -> bool + Sync) {
-        let experts = records.spec.experts;
-        for stack in self.stacks.iter().filter(|stack| stack.memory == Memory::Allocated && self.can_give_up(stack)) {
+    /// The same, and lets go of the records.
+    pub fn leave_to_ggml(&self) {
+        let mut packed = lock(&self.packed);
+        let Some(Packed { records, is_restored: false }) = packed.take() else { return };
+        match Arc::try_unwrap(records) {
+            Ok(records) => self.restore_and_free(records, |_| true),
+            // Another context is in the middle of a step, and frees them after it.
+            Err(records) => self.restore_from(&records, |_| true, |_| {}),
+        }
+    }
+
+    /// Each record's pages go as soon as it is restored, so the peak is hardly more than one copy.
+    fn restore_and_free(&self, records: Records, is_packed: impl Fn(usize) -> bool + Sync) {
+        // SAFETY: the records are ours alone, and this one is not read again.
+        self.restore_from(&records, is_packed, |record| _ = unsafe { discard(record) });
+    }
+
+    fn restore_from(&self, records: &Records, is_packed: impl Fn(usize) -> bool + Sync, done: impl Fn(&[u8]) + Sync) {
+        let (experts, mut parts) = (records.spec.experts, Vec::new());
+        for stack in self.stacks.iter().filter(|stack| stack.memory == Memory::Allocated) {
             for (part, &projection) in stack.projections.iter().enumerate() {
-                let restorer =
-                    Restorer::new(records.layout.matrix(projection).expect("the layer has its stacks' matrices"));
-                (0..experts).into_par_iter().filter(|&expert| is_packed(expert)).for_each(|expert| {
-                    let Bytes { address, length } =
-                        stack.bytes.share(expert, experts).share(part, stack.projections.len());
-                    // SAFETY: the memory is allocated and sealed, so its readers wait for this, and shares are apart.
-                    restorer.restore(records.record(expert), unsafe {
-                        std::slice::from_raw_parts_mut(address as *mut u8, length)
-                    });
-                });
+                let matrix = records.layout.matrix(projection).expect("the layer has its stacks' matrices");
+                parts.push((stack, part, Restorer::new(matrix)));
             }
         }
+        let restore = |expert: usize| {
+            for (stack, part, restorer) in &parts {
+                let Bytes { address, length } =
+                    stack.bytes.share(expert, experts).share(*part, stack.projections.len());
+                // SAFETY: the memory is allocated and sealed, so its readers wait for this, and shares are apart.
+                let stored = unsafe { std::slice::from_raw_parts_mut(address as *mut u8, length) };
+                restorer.restore(records.record(expert), stored);
+            }
+            done(records.record(expert));
+        };
+        workers::run(|| (0..experts).into_par_iter().filter(|&expert| is_packed(expert)).for_each(restore));
     }
 }

@@ -122,7 +122,14 @@ fn decline_weights(entries: &mut HashMap<usize, Entry>, weights: Node, reason: &
 }
 
 fn decline_layer(entries: &mut HashMap<usize, Entry>, layer: &Arc<Layer>, reason: &str) {
-    layer.restore();
+    // An instance holds its layers' records, and pins them. So it ends, and the next step makes one for the others.
+    let place = entries_of(entries, layer).find_map(|entry| entry.instance.clone());
+    if let Some((instance, _)) = place {
+        for entry in entries.values_mut() {
+            entry.instance.take_if(|(own, _)| Arc::ptr_eq(own, &instance));
+        }
+    }
+    layer.leave_to_ggml();
     report::decline(&layer.name, reason);
     entries_of(entries, layer).for_each(|entry| entry.declined = true);
 }

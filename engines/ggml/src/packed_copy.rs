@@ -10,12 +10,12 @@ use ftgen_core::{Size, disk};
 use ftgen_runtime::load;
 use ftgen_runtime::store::Records;
 
-use crate::layer::Layer;
+use crate::layer::{Layer, record_bytes};
 use crate::report;
 
 /// Each layer's records on disk. The files that the folder lacks are written first.
 pub fn records(layers: &[Arc<Layer>], budget: usize) -> Result<Vec<Result<Arc<Records>>>> {
-    let size = Size(layers.iter().map(|layer| layer.record_bytes()).sum());
+    let size = Size(record_bytes(layers));
     let Some(folder) = std::env::var_os("FTGEN_PACKED_COPY").filter(|folder| !folder.is_empty()) else {
         return Err(Error::Memory(format!(
             "the experts' {size} do not fit in {} of RAM. With `ftgen exec --packed-copy FOLDER`, ftgen writes {size} to \
@@ -26,7 +26,7 @@ pub fn records(layers: &[Arc<Layer>], budget: usize) -> Result<Vec<Result<Arc<Re
     let folder = PathBuf::from(folder);
     let paths = layers.iter().map(|layer| path_of(layer, &folder)).collect::<Result<Vec<_>>>()?;
     let missing = layers.iter().zip(&paths).filter(|(_, path)| !path.exists());
-    if let bytes @ 1.. = missing.map(|(layer, _)| layer.record_bytes()).sum() {
+    if let bytes @ 1.. = record_bytes(missing.map(|(layer, _)| layer)) {
         report::note(format!("writes {} of packed experts to {}", Size(bytes), folder.display()));
         std::fs::create_dir_all(&folder).map_err(Error::io(&folder))?;
     }

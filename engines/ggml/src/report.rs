@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 
 use ftgen::embed::{Declined, EngineReport};
 
+use crate::ggml::layer_number;
 use crate::instance::Instance;
 use crate::{guard, lock};
 
@@ -77,9 +78,9 @@ pub fn note(line: String) {
     }
 }
 
-/// `tensor` is named like `blk.3.ffn_up_exps.weight`. One line stands for all the layers that share a reason.
+/// One line stands for all the layers that share a reason.
 pub fn decline(tensor: &str, reason: &str) {
-    let layer = tensor.split('.').nth(1).and_then(|number| number.parse().ok());
+    let layer = layer_number(tensor);
     let (declined, mut journal) = (Declined { layer, reason: reason.to_owned() }, lock(&JOURNAL));
     if !journal.report.declined.contains(&declined) {
         journal.say(format!("leaves experts to ggml: {reason}"));

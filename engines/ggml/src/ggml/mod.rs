@@ -10,7 +10,7 @@ use std::sync::OnceLock;
 
 use ftgen_core::os::process::{Library, file_of, loaded_library, mapped_files, program};
 pub use layout::{Layout, Table};
-pub use tensor::{Node, Tensor, text};
+pub use tensor::{Node, Tensor, layer_number, text};
 
 /// Defines a pointer to one of ggml's objects. ggml keeps each alive for as long as it calls us with it.
 macro_rules! handles {

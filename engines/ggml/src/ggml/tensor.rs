@@ -111,3 +111,8 @@ impl Tensor {
         layout().selects_nodes && self.flags & FLAG_COMPUTE == 0
     }
 }
+
+/// Of a weight that is named like `blk.3.ffn_up_exps.weight`.
+pub fn layer_number(name: &str) -> Option<usize> {
+    name.split('.').nth(1)?.parse().ok()
+}
