@@ -126,6 +126,13 @@ DEVICE void finish_before_loads(float& x) { asm volatile("" : "+v"(x) :: "memory
 DEVICE void finish_before_loads(float&) {}
 #endif
 
+// A shift by 16 on the multipliers, for code that keeps the unit of shifts and permutations busy.
+#if defined(__CUDA_ARCH__) && !defined(EMULATED)
+DEVICE u32 high_half(u32 word) { u32 half; asm("dp2a.lo.u32.u32 %0, %1, 0x100, 0;" : "=r"(half) : "r"(word)); return half; }
+#else
+DEVICE u32 high_half(u32 word) { return word >> 16; }
+#endif
+
 // Conversions from 16 bits read the low half of their argument.
 DEVICE float bf16_to_float(u32 bits) { return as_float(bits << 16); }
 
@@ -213,6 +220,30 @@ template <int MANTISSA> DEVICE u32 widen_e4m3(u32 codes) { return widen_e4m3<MAN
 
 // A lone code with no sign needs no mask.
 DEVICE float e4m3_scale(u32 code) { return as_float(code << 20) * 0x1p120f; }
+
+// ---- Looking 4-bit codes up ----
+// A constant that the compiler cannot see, and so does not copy to a register before each use. Blocks have one dimension.
+DEVICE u32 in_register(u32 constant) { return constant + threadIdx.y; }
+
+// The bytes of a table of 8 or 16 for eight codes. A byte permutation picks among eight bytes by four neighbouring nibbles.
+template <u32... WORDS> DEVICE void look_up_in(u32 codes, u32* values) {
+    constexpr u32 TABLE[] = {WORDS...};
+    const u32 first = in_register(TABLE[0]);
+    if constexpr (sizeof...(WORDS) == 2) {
+        values[0] = byte_permute(first, TABLE[1], codes), values[1] = byte_permute(first, TABLE[1], codes >> 16);
+    } else if constexpr (((WORDS | ...) & 0x80808080) == 0) {
+        // No entry has its sign set, so each half of the table gives 0 for the other half's codes.
+        const u32 second = in_register(TABLE[2]), flipped = codes ^ 0x88888888;
+        values[0] = byte_permute_signs(first, TABLE[1], codes) + byte_permute_signs(second, TABLE[3], flipped);
+        values[1] = byte_permute_signs(first, TABLE[1], high_half(codes)) + byte_permute_signs(second, TABLE[3], high_half(flipped));
+    } else {
+        const u32 second = in_register(TABLE[2]), low = codes & 0x77777777, halves = (codes >> 1 & 0x44444444) | 0x32103210;
+        const auto pick = [=](u32 entries, u32 sides) {
+            return byte_permute(byte_permute(first, TABLE[1], entries), byte_permute(second, TABLE[3], entries), sides);
+        };
+        values[0] = pick(low, halves), values[1] = pick(high_half(low), high_half(halves));
+    }
+}
 
 // ---- Dedup: a block groups up to ROUTES routes by key, in a hash table in shared memory ----
 template <int ROUTES> struct DedupTable {
@@ -356,18 +387,15 @@ DEVICE void load_shared_if(bool wanted, uint4& v, const uint4* p, int index) {
 }
 
 // Copies 16 bytes, or fills them with zeros without reading. Commits end groups of copies, which complete in order.
-DEVICE void begin_copy(uint4* to, const void* from, bool read = true) {
-    asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" :: "r"(shared_offset(to)), "l"(from), "r"(read ? 16 : 0) : "memory");
+// The condition is a predicate: around a branch, ptxas would not mix these with other work.
+DEVICE void begin_copy_if(bool wanted, uint4* to, const void* from, bool read = true) {
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; @p cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2; }"
+                 :: "r"(shared_offset(to)), "l"(from), "r"(read ? 16 : 0), "r"(u32(wanted)) : "memory");
 }
 // The same through L1, for what other warps of the multiprocessor copy too.
-DEVICE void begin_cached_copy(uint4* to, const void* from) {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], 16;" :: "r"(shared_offset(to)), "l"(from) : "memory");
-}
-// A shift by 16 on the multipliers, for code that keeps the unit of shifts and permutations busy.
-DEVICE u32 high_half(u32 word) {
-    u32 half;
-    asm("dp2a.lo.u32.u32 %0, %1, 0x100, 0;" : "=r"(half) : "r"(word));
-    return half;
+DEVICE void begin_cached_copy_if(bool wanted, uint4* to, const void* from) {
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p cp.async.ca.shared.global [%0], [%1], 16; }"
+                 :: "r"(shared_offset(to)), "l"(from), "r"(u32(wanted)) : "memory");
 }
 // A store that never happens, though ptxas cannot tell, keeps it from putting off the work on these words.
 DEVICE void compute_now(u32 a, u32 b, u32 c, u32 d) {
@@ -377,9 +405,10 @@ DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"
 template <int PENDING> DEVICE void await_copies() { asm volatile("cp.async.wait_group %0;" :: "n"(PENDING) : "memory"); }
 #else
 DEVICE void load_shared_if(bool wanted, uint4& v, const uint4* p, int index) { if (wanted) v = p[index]; }
-DEVICE void begin_copy(uint4* to, const void* from, bool read = true) { *to = read ? *(const uint4*)from : uint4{0, 0, 0, 0}; }
-DEVICE void begin_cached_copy(uint4* to, const void* from) { begin_copy(to, from); }
-DEVICE u32 high_half(u32 word) { return word >> 16; }
+DEVICE void begin_copy_if(bool wanted, uint4* to, const void* from, bool read = true) {
+    if (wanted) *to = read ? *(const uint4*)from : uint4{0, 0, 0, 0};
+}
+DEVICE void begin_cached_copy_if(bool wanted, uint4* to, const void* from) { begin_copy_if(wanted, to, from); }
 DEVICE void compute_now(u32, u32, u32, u32) {}
 DEVICE void commit_copies() {}
 template <int PENDING> DEVICE void await_copies() {}
@@ -462,9 +491,6 @@ struct Single : FloatSums {
     DEVICE float value(u32 code) { return as_float(code); }
 };
 
-// A constant that the compiler cannot see, and so does not copy to a register before each use. Blocks have one dimension.
-DEVICE u32 in_register(u32 constant) { return constant + threadIdx.y; }
-
 // A row's scales for one granule.
 struct Fields {
     float scale[2], min[2], zero[2], block_scale, block_min;
@@ -529,7 +555,7 @@ struct GateUp {
     static constexpr int NEXT_AFFINE = 64;
     static constexpr int ORDER_OFFSET = 0;
     static constexpr u32 ORDER = 0x73625140;
-    static constexpr int OFFSET = -12;
+    static constexpr int OFFSET = -16;
     static constexpr float UNIT = 0x1p-1f;
     static constexpr bool HAS_ZERO = false, HAS_MIN = false;
     static constexpr bool ROW_FACTORS = false;
@@ -543,14 +569,7 @@ struct GateUp {
         load_line<4>(slot, 192, pair, header[0][3], header[1][3]);
     }
 
-    // The values of eight 4-bit codes. A byte permutation picks among eight bytes by four neighbouring nibbles.
-    DEVICE void look_up(u32 codes, u32* values) {
-        const u32 first = in_register(0x0f0e0d0c), second = in_register(0x090a0b0c);
-        // No entry has its sign set, so each half of the table gives 0 for the other half's codes.
-        const u32 flipped = codes ^ 0x88888888;
-        values[0] = byte_permute_signs(first, 0x18141210, codes) + byte_permute_signs(second, 0x00040608, flipped);
-        values[1] = byte_permute_signs(first, 0x18141210, high_half(codes)) + byte_permute_signs(second, 0x00040608, high_half(flipped));
-    }
+    DEVICE void look_up(u32 codes, u32* values) { look_up_in<0x13121110, 0x1c181614, 0x0d0e0f10, 0x04080a0c>(codes, values); }
 
     DEVICE void decode_codes(int granule, const u32* header, const u32* codes, const u32* grid, u32* operands) {
         const u32 v0 = codes[0];
@@ -739,7 +758,7 @@ struct Down {
     static constexpr int NEXT_AFFINE = 0;
     static constexpr int ORDER_OFFSET = 0;
     static constexpr u32 ORDER = 0x73625140;
-    static constexpr int OFFSET = -12;
+    static constexpr int OFFSET = -16;
     static constexpr float UNIT = 0x1p-1f;
     static constexpr bool HAS_ZERO = false, HAS_MIN = false;
     static constexpr bool ROW_FACTORS = false;
@@ -753,14 +772,7 @@ struct Down {
         load_line<4>(slot, 192, pair, header[0][3], header[1][3]);
     }
 
-    // The values of eight 4-bit codes. A byte permutation picks among eight bytes by four neighbouring nibbles.
-    DEVICE void look_up(u32 codes, u32* values) {
-        const u32 first = in_register(0x0f0e0d0c), second = in_register(0x090a0b0c);
-        // No entry has its sign set, so each half of the table gives 0 for the other half's codes.
-        const u32 flipped = codes ^ 0x88888888;
-        values[0] = byte_permute_signs(first, 0x18141210, codes) + byte_permute_signs(second, 0x00040608, flipped);
-        values[1] = byte_permute_signs(first, 0x18141210, high_half(codes)) + byte_permute_signs(second, 0x00040608, high_half(flipped));
-    }
+    DEVICE void look_up(u32 codes, u32* values) { look_up_in<0x13121110, 0x1c181614, 0x0d0e0f10, 0x04080a0c>(codes, values); }
 
     DEVICE void decode_codes(int granule, const u32* header, const u32* codes, const u32* grid, u32* operands) {
         const u32 v0 = codes[0];
@@ -1067,13 +1079,12 @@ template <class M, int COUNT, bool AWAITS> struct CopiedInputs {
     static constexpr u32 COPIES = COUNT, OWN_BYTES = 0, LANES = WARP / COUNT, VECTORS = PLANES * M::COLUMN_VECTORS;
     const Column<M>* input;
 
-    __device__ void copy(u32 piece, Column<M>* staged) {
+    __device__ void copy_if(bool wanted, u32 piece, Column<M>* staged) {
         const u32 first = lane_id() % LANES;
         const uint4* from = (const uint4*)(input + piece * PLANES) + first;
         uint4* to = (uint4*)(staged + lane_id() / LANES * PLANES) + first;
 #pragma unroll
-        for (u32 i = 0; i < VECTORS; i += LANES)
-            if (input && i + first < VECTORS) begin_cached_copy(to + i, from + i);
+        for (u32 i = 0; i < VECTORS; i += LANES) begin_cached_copy_if(wanted && input && i + first < VECTORS, to + i, from + i);
     }
     __device__ void ask_for_block(u32) {}
     __device__ void start_block(u32, Column<M>*) {}
@@ -1090,7 +1101,7 @@ template <class M> struct RawInput {
     const u8* record;
     Octet octet;  // of the warp's next block
 
-    __device__ void copy(u32, Column<M>*) {}
+    __device__ void copy_if(bool, u32, Column<M>*) {}
     __device__ void ask_for_block(u32 block) { octet.ask(a, token, block * BLOCK + lane_id() * 8); }
     __device__ void start_block(u32 block, Column<M>* own) {
         float x[8];
@@ -1117,6 +1128,8 @@ struct Rows {
 template <class M, int SPLIT, int STAGES, int COPIES> struct Stream {
     static constexpr u32 CODE_BYTES = M::PIECE_GRANULES * M::CODE_WORDS * LINE_BYTES;
     static constexpr u32 STAGE_BYTES = whole_cache_lines(4 * M::SLOT_BYTES + COPIES * PLANES * sizeof(Column<M>));
+    // With one stage, a branch around the copies is faster, since they then start before any of the arithmetic.
+    static constexpr bool SKIPS = STAGES == 1;
     u8* ring;
     u32 tile, first_block;
     // Eight lanes copy each tile, a cache line at a time. These are of the tile that the lane copies.
@@ -1150,7 +1163,7 @@ template <class M, int SPLIT, int STAGES, int COPIES> struct Stream {
     __device__ __attribute__((always_inline)) void copy_weights(u32 piece) const {
         constexpr i32 SHORT = M::ROW_GRANULES % M::PIECE_GRANULES, FULL_END = M::CODES_OFFSET + CODE_BYTES;
         constexpr i32 LEAST_END = SHORT == 0 ? FULL_END : M::CODES_OFFSET + SHORT * M::CODE_WORDS * LINE_BYTES;
-        if (!has(piece)) return;
+        if (SKIPS && !has(piece)) return;
         const i32 start = piece % M::PIECES == 0 ? 0 : M::CODES_OFFSET, end = has(piece, M::PIECE_GRANULES - 1) ? FULL_END : LEAST_END;
         const Slot to = slot(lane_id() / 8, copied_tile, piece);
         const i32 first = lane_id() % 8 * 16 - to.skew;
@@ -1159,12 +1172,13 @@ template <class M, int SPLIT, int STAGES, int COPIES> struct Stream {
         for (i32 line = 0; line < FULL_END + M::MOST_SKEW; line += CACHE_LINE) {
             const bool has_started = line - M::MOST_SKEW >= M::CODES_OFFSET || first + line >= start;
             const bool has_ended = line + i32(CACHE_LINE) > LEAST_END && first + line >= end;
-            if (has_started && !has_ended) begin_copy((uint4*)to.at(line, first), from + line, present);
+            begin_copy_if(has(piece) && has_started && !has_ended, (uint4*)to.at(line, first), from + line, present);
         }
     }
 
     template <class Source> __device__ __attribute__((always_inline)) void copy_inputs(Source& source, u32 piece) const {
-        if (has(piece)) source.copy(place(piece), inputs(piece));
+        if (SKIPS && !has(piece)) return;
+        source.copy_if(has(piece), place(piece), inputs(piece));
     }
 
     // Brings the first stages' inputs, once the kernel that makes them has ended.
@@ -1264,6 +1278,8 @@ template <bool EARLY, class M, int COLUMNS, int SPLIT, int STAGES, int COPIES, c
 DEVICE void multiply_block(const Stream<M, SPLIT, STAGES, COPIES>& stream, u32 round, Source& source, Column<M>* own, u32 input,
                            const u32* grid, BlockSums<M, COLUMNS>& sums) {
     constexpr int GRANULES = M::PIECE_GRANULES, SHORT = M::ROW_GRANULES % GRANULES;
+    // A refill waits until the whole piece has been read. The code with the most arithmetic does some of that first.
+    constexpr bool REFILLS_LATE = STAGES > 1 && COLUMNS * M::GROUPS == 16;
     const u32 pair = lane_id() / 4;
     u32 header[2][M::HEADER_WORDS] = {};
     uint4 feeds[FEEDS] = {};
@@ -1283,8 +1299,8 @@ DEVICE void multiply_block(const Stream<M, SPLIT, STAGES, COPIES>& stream, u32 r
             for (int word = 0; word < M::CODE_WORDS; ++word)
                 load_line<4>(weights, M::CODES_OFFSET + (i * M::CODE_WORDS + word) * LINE_BYTES, pair, codes[i][0][word], codes[i][1][word]);
         }
-        sync_warp();
-        stream.copy_weights(piece + STAGES);
+        const auto refill = [&] { sync_warp(), stream.copy_weights(piece + STAGES); };
+        if (!REFILLS_LATE) refill();
 
         Fields fields[GRANULES][2];
 #pragma unroll
@@ -1315,6 +1331,7 @@ DEVICE void multiply_block(const Stream<M, SPLIT, STAGES, COPIES>& stream, u32 r
             if (SHORT != 0 && i == SHORT && !stream.has(piece, i)) break;
             if (!EARLY) decode(i);
             sums.add(i, operands[i], fields[i], columns, feeds);
+            if (REFILLS_LATE && i == 0) refill();
         }
         if (COPIES > 0) sync_warp();
         stream.copy_inputs(source, piece + STAGES);
@@ -1326,7 +1343,7 @@ DEVICE void multiply_block(const Stream<M, SPLIT, STAGES, COPIES>& stream, u32 r
 template <class M> DEVICE const u32* stage_grid() {
     if constexpr (M::GRID_ENTRIES > 0) {
         __shared__ uint4 grid[M::GRID_ENTRIES / 4];
-        for (u32 i = threadIdx.x; i < M::GRID_ENTRIES / 4; i += blockDim.x) begin_copy(grid + i, (const uint4*)M::grid() + i);
+        for (u32 i = threadIdx.x; i < M::GRID_ENTRIES / 4; i += blockDim.x) begin_copy_if(true, grid + i, (const uint4*)M::grid() + i);
         return (const u32*)grid;
     }
     return nullptr;
@@ -1450,7 +1467,7 @@ struct NarrowDownTeam {
     static constexpr bool EARLY = false;
 };
 struct WideUpTeam {
-    static constexpr int TEAMS = 1, SPLIT = 4, THREADS = TEAMS * SPLIT * WARP, RESIDENT = 3;
+    static constexpr int TEAMS = 1, SPLIT = 2, THREADS = TEAMS * SPLIT * WARP, RESIDENT = 6;
     static constexpr int TOKENS = 8, STAGES = 2, RESULT_BYTES = 2048, WARP_BYTES = 15616;
     static constexpr bool EARLY = false;
 };
@@ -1555,14 +1572,17 @@ KERNEL(SingleDownTeam::THREADS, SingleDownTeam::RESIDENT) void down_single(const
 
 // ---- A batch: an expert's weights are read and decoded once for a group of routes ----
 
-// A group is GROUP_WORDS words: its slot, its count, and its routes. Each lane holds one, so that one load brings all.
+// A group is GROUP_WORDS words: its slot, its count, its routes as halves, and their weights. Each lane holds one word, so
+// that one load brings all, and one register keeps them.
 struct Group {
+    static constexpr u32 ROUTES = 2, WEIGHTS = GROUP_WORDS / 2;
     u32 word;
 
     __device__ Group(const DecodeArguments& a, u32 index) : word(load_fresh(a.groups + index * GROUP_WORDS + lane_id() % GROUP_WORDS)) {}
     __device__ u32 slot() const { return shuffle(word, 0); }
     __device__ u32 count() const { return shuffle(word, 1); }
-    __device__ u32 route(u32 token) const { return shuffle(word, 2 + token); }
+    __device__ u32 route(u32 token) const { return shuffle(word, ROUTES + token / 2) >> token % 2 * 16 & 0xffff; }
+    __device__ float weight(u32 token) const { return as_float(shuffle(word, WEIGHTS + token)); }
 };
 
 // Fills `groups`, of which the unused ones get a count of 0. Every thread of a block calls it, for one route each.
@@ -1570,6 +1590,7 @@ DEVICE void group_routes(const DecodeArguments& a, u32 routes) {
     __shared__ DedupTable<MOST_ROUTES> table;
     __shared__ u32 groups;
     const u32 route = threadIdx.x, slot = route < routes ? slot_of(a, route) : SKIPPED, most = 1 << a.group_log2;
+    const u32 weight = route < routes ? load_weight(a, route) : 0;
     if (route == 0) groups = 0;
     const Duplicate mine = dedup_keys(table, slot);
     // An expert's groups are neighbours, so that the later ones find its weights in L2. The key has served its purpose.
@@ -1578,7 +1599,8 @@ DEVICE void group_routes(const DecodeArguments& a, u32 routes) {
     sync_block();
     if (slot != SKIPPED) {
         u32* group = a.groups + (first_group + (mine.rank >> a.group_log2)) * GROUP_WORDS;
-        group[2 + mine.rank % most] = route;
+        ((u16*)(group + Group::ROUTES))[mine.rank % most] = route;
+        group[Group::WEIGHTS + mine.rank % most] = as_bits(output_weight(a, weight));
         if (mine.rank % most == 0) group[0] = slot, group[1] = min(mine.count - mine.rank, most);
     }
     if (route >= groups && route < routes) a.groups[route * GROUP_WORDS + 1] = 0;
@@ -1641,7 +1663,7 @@ struct GroupInputs {
     // Lane i has word i of the marks.
     __device__ GroupInputs(const DecodeArguments& a, Group group, u32 marks) : routes(group.count()), count(routes) {
         if (!HAS_REST) return;
-        const u32 input = input_number(a, group.route(lane_id() % routes)), word = shuffle(marks, input / 32);
+        const u32 input = input_number(a, group.route(lane_id())), word = shuffle(marks, input / 32);
         rests = lanes_where(lane_id() < routes && word >> input % 32 & 1);
 #pragma unroll 1
         for (u32 place = 0; rests >> place != 0; ++place)
@@ -1693,16 +1715,16 @@ template <class Team, int... WIDTHS> DEVICE void group_gate_up(const DecodeArgum
     channels.template activate_and_store<BatchDown>(a, blockIdx.x, inputs.routes, inputs.rests, [&](u32 token) { return group.route(token); });
 }
 
-// A task of down, likewise. Lane i has the weight of the group's i-th route.
+// A task of down, likewise.
 template <class Team, int TOKENS, int... WIDER>
-DEVICE void project_hidden(const DecodeArguments& a, Group group, u32 task, const u32* grid, u32 weights) {
+DEVICE void project_hidden(const DecodeArguments& a, Group group, u32 task, const u32* grid) {
     const u32 count = group.count(), lane = lane_id();
     if constexpr (sizeof...(WIDER) > 0)
-        if (count > TOKENS) return project_hidden<Team, WIDER...>(a, group, task, grid, weights);
+        if (count > TOKENS) return project_hidden<Team, WIDER...>(a, group, task, grid);
     const u32 copied = lane / (WARP / TOKENS), route = group.route(copied), tile = 4 * task + lane % 4;
     const CopiedInputs<BatchDown, TOKENS, true> source = {copied < count ? hidden_of<BatchDown>(a, route) : nullptr};
     project<BatchDown, TOKENS, Team>(Rows{record_of(a, group.slot()), tile_of<Down>(task), 0, true}, source, grid, [&](u32 token, float2 pair) {
-        const float weight = output_weight(a, shuffle(weights, token));
+        const float weight = group.weight(token);
         const u32 start = group.route(token) * HIDDEN + tile * TILE_ROWS;
         if (token < count && tile < Down::TILES) ((float2*)(a.rows + start))[lane / 4] = float2{weight * pair.x, weight * pair.y};
     });
@@ -1712,14 +1734,12 @@ DEVICE void project_hidden(const DecodeArguments& a, Group group, u32 task, cons
 template <class Team, int... WIDTHS> DEVICE void group_down(const DecodeArguments& a) {
     launch_dependents();
     const Group group(a, blockIdx.y);
-    const u32 count = group.count(), route = group.route(lane_id() % Team::TOKENS);
-    if (count == 0) {
+    if (group.count() == 0) {
         // Even with no routes, a kernel must not end before the one before it.
         if (blockIdx.x + blockIdx.y == 0) wait_for_dependencies();
         return clear_marks(a);
     }
-    const u32* grid = stage_grid<Down>();
-    project_hidden<Team, WIDTHS...>(a, group, blockIdx.x, grid, lane_id() < count ? load_weight(a, route) : 0);
+    project_hidden<Team, WIDTHS...>(a, group, blockIdx.x, stage_grid<Down>());
     clear_marks(a);  // it has waited for gate_up
 }
 

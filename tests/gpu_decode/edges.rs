@@ -146,7 +146,7 @@ on_cards! {
         let layer = |up| LayerSpec { hidden: 1120, intermediate: 544, ..layers::mixed([up, up, "fp8_e5m2"]) };
         let (codebook, integer) = (layer("iq2_xs"), layer("q5_k"));
         let schedules = [
-            "single_tokens=1,up_warps=2,down_warps=2,single_up_warps=3,single_down_warps=2,stages=3,piece_words=8",
+            "single_tokens=1,wide_warps=1,up_warps=2,down_warps=2,single_up_warps=3,single_down_warps=2,stages=3,piece_words=8",
             "up_warps=8,down_warps=1,wide_above=9,single_up_words=32,stages=1,piece_words=32",
         ];
         for (layer, sample) in [(&codebook, every_width(&codebook)), (&integer, Sample::new(&integer, 3, 1))] {

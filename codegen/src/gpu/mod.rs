@@ -4,3 +4,4 @@ pub mod decode;
 pub mod prefill;
 pub mod print;
 pub mod step;
+mod table;

@@ -71,7 +71,7 @@ impl Decoder<'_> {
         match self.format.codes {
             Codes::Integer(integer) => Operand::Quads { words: self.quads(stored), integer },
             Codes::Table(table) => Operand::Nibbles { words: stored, table },
-            Codes::Codebook(grid) => Operand::Nibbles { words: self.codebook(grid), table: grid.table() },
+            Codes::Codebook(grid) => Operand::Nibbles { words: self.codebook(grid, 3), table: grid.table() },
             Codes::Float(float) => Operand::Floats { words: stored, float },
         }
     }
@@ -136,11 +136,12 @@ impl Decoder<'_> {
         self.graph.int(Or, low, high)
     }
 
-    fn codebook(&mut self, grid: Grid) -> Vec<Value> {
+    /// The granule's 4-bit codes: magnitudes, and flags at this bit.
+    pub fn codebook(&mut self, grid: Grid, flag_bit: usize) -> Vec<Value> {
         let flags = self.flag_word(grid.flags());
         let runs = 8 / grid.width();
         let octet = |octet: usize| {
-            let mut word = self.graph.moved(flags, octet, 3, 0x8888_8888);
+            let mut word = self.graph.moved(flags, octet, flag_bit, 0x1111_1111 << flag_bit);
             for run in 0..runs {
                 let index = self.grid_index(grid, octet * runs + run);
                 let entry = self.graph.push(Op::Grid(index));

@@ -6,7 +6,7 @@ use crate::kernel_struct;
 
 /// The routes of a chunk: dedup has a thread for each.
 pub const MOST_ROUTES: usize = 1024;
-/// The u32s of a group of routes to one expert: its slot, its count, and up to eight routes.
+/// The u32s of a group of routes to one expert: its slot, its count, and up to eight routes with their weights.
 pub const GROUP_WORDS: usize = 16;
 pub const SUM_THREADS: u32 = 128;
 

@@ -4,6 +4,7 @@ use ftgen_formats::{BLOCK, Codes, Factor, Flags, Float, GRANULE, Grid, MatrixLay
 use serde::Serialize;
 
 use crate::gpu::print;
+use crate::gpu::table::{Table, flag_bit};
 use crate::graph::{BlockReader, Decoder, Graph, IntOp, Op, Operand, Value};
 
 pub const GRANULES: usize = BLOCK / GRANULE;
@@ -17,7 +18,7 @@ pub struct Matrix {
     constants: Vec<String>,
     header_lines: Vec<HeaderLine>,
     shared_values: Vec<SharedValue>,
-    table: Option<Table>,
+    table: Option<String>,
     /// The codebook, as lines of C.
     grid: Vec<String>,
     programs: [Program; 2],
@@ -51,14 +52,6 @@ struct SharedValue {
     offset: usize,
 }
 
-/// A table's entries less the smallest, four to a word.
-#[derive(Serialize)]
-struct Table {
-    words: Vec<String>,
-    /// Every entry is below 128.
-    narrow: bool,
-}
-
 /// A function of the granule's number. Granules that decode alike share a case.
 #[derive(Serialize)]
 struct Program {
@@ -89,11 +82,12 @@ struct Products {
 impl Products {
     fn of(codes: Codes) -> Self {
         let plain = |operand, words| Self { operand, words, order: 0x7654_3210, offset: 0, unit_log2: 0 };
-        let looked_up = |table: [i8; 16]| Self { order: 0x7362_5140, offset: smallest(table), ..plain("Int8", 8) };
         match codes {
             Codes::Integer(integer) => Self { offset: integer.offset, ..plain("Int8", 8) },
-            Codes::Table(table) => looked_up(table),
-            Codes::Codebook(grid) => looked_up(grid.table()),
+            Codes::Table(_) | Codes::Codebook(_) => {
+                let offset = Table::of(codes).map_or(0, |table| -table.centre);
+                Self { order: 0x7362_5140, offset, ..plain("Int8", 8) }
+            }
             Codes::Float(Float::F32) => plain("Single", 32),
             Codes::Float(Float::Bf16) => plain("Brain", 16),
             Codes::Float(Float::F16) => plain("Half", 16),
@@ -101,20 +95,6 @@ impl Products {
                 Self { order: 0x7564_3120, unit_log2: if float == Float::E4m3 { 8 } else { 0 }, ..plain("Half", 16) }
             }
         }
-    }
-}
-
-fn smallest(table: [i8; 16]) -> i32 {
-    table.into_iter().fold(i8::MAX, i8::min).into()
-}
-
-impl Table {
-    /// Each half of the table is cut to `half` entries.
-    fn new(table: [i8; 16], half: usize) -> Self {
-        let kept = table[..half].iter().chain(&table[8..][..half]);
-        let raised: Vec<_> = kept.map(|&entry| (i32::from(entry) - smallest(table)) as u8).collect();
-        let words = raised.as_chunks().0.iter().map(|&bytes| format!("{:#010x}", u32::from_le_bytes(bytes))).collect();
-        Self { words, narrow: raised.iter().all(|&entry| entry < 128) }
     }
 }
 
@@ -132,13 +112,9 @@ impl Matrix {
         let shared = block.headers.iter().filter(|header| header.field.shared).map(|header| header.field.count());
         let shared_value = |index| SharedValue { word: block.header_lines.len() + index, offset: 4 * index };
         let shared_values: Vec<_> = (0..shared.sum()).map(shared_value).collect();
-        let (table, grid) = match format.codes {
-            Codes::Table(table) => (Some(Table::new(table, 8)), Vec::new()),
-            Codes::Codebook(grid) => (
-                Some(Table::new(grid.table(), 1 << flag_bit(grid))),
-                (0..1 << grid.index_bits()).map(|i| grid.entry(i)).collect(),
-            ),
-            _ => (None, Vec::new()),
+        let grid = match format.codes {
+            Codes::Codebook(grid) => (0..1 << grid.index_bits()).map(|index| grid.entry(index)).collect(),
+            _ => Vec::new(),
         };
 
         let matrices = 1 + usize::from(place.partner.is_some());
@@ -186,7 +162,7 @@ impl Matrix {
             constants,
             header_lines: block.header_lines.iter().map(|l| HeaderLine { offset: l.offset, bytes: l.bytes }).collect(),
             shared_values,
-            table,
+            table: Table::of(format.codes).map(|table| table.words),
             grid: grid.chunks(8).map(|entries| hex_line(entries).join(", ")).collect(),
             programs: [Program::new(codes, layout, decode_codes), Program::new(fields, layout, decode_fields)],
             layout: layout.clone(),
@@ -288,11 +264,6 @@ fn decode_codebook(decoder: &mut Decoder, grid: Grid) -> Results {
         results.uses.push(format!("look_up({codes}, operands + {});", 2 * octet));
     }
     results
-}
-
-/// The bit of a 4-bit code that holds the flag. With four magnitudes or fewer, three bits do: half the work to look up.
-fn flag_bit(grid: Grid) -> usize {
-    if (0..1 << grid.index_bits()).all(|index| grid.entry(index) & 0x4444_4444 == 0) { 2 } else { 3 }
 }
 
 fn decode_fields(decoder: &mut Decoder) -> Results {

@@ -7,7 +7,7 @@ use ftgen_core::abi::FAULT_BAD_ID;
 use ftgen_core::abi::KernelStruct;
 use ftgen_core::abi::decode::{DecodeArguments, DecodePlan, GROUP_WORDS, Grouping, MOST_ROUTES, SUM_THREADS};
 use ftgen_core::target::Target;
-use ftgen_formats::{BLOCK, Codes, Float, LINE_BYTES, LayerSpec, RecordLayout, TILE_ROWS, limits};
+use ftgen_formats::{BLOCK, Codes, Float, LINE_BYTES, LayerSpec, RecordLayout, Role, TILE_ROWS, limits};
 use serde::Serialize;
 
 use self::matrix::{Matrix, Place};
@@ -39,10 +39,12 @@ pub fn knobs(key: &Key) -> Vec<Knob> {
     // Two of these blocks on a multiprocessor must be lean, to leave room for the down kernel's early start.
     let paired = multiprocessors.is_some_and(|count| up_blocks.div_ceil(count) == 2) && codes.words() <= 4;
     let single_up_warps = (CARD_WARPS / up_blocks).clamp(2, if paired { 6 } else { 16 });
-    // Looking codes up takes so long that a warp must have a second piece on its way meanwhile.
+    // Four-bit codes have so much arithmetic that a warp must have a second piece on its way meanwhile. With mins, the
+    // pieces' own cost outweighs that.
+    let is_four_bits = codes.words() == 4;
     let (piece_words, stages) = match codes.words() {
         _ if !large => (16, 1),
-        _ if matches!(codes, Codes::Table(_)) => (16, 2),
+        _ if is_four_bits && layer.up.format.field(Role::Min).is_none() => (16, 2),
         9.. => (16, 3),
         _ => (32, 1),
     };
@@ -54,6 +56,8 @@ pub fn knobs(key: &Key) -> Vec<Knob> {
     };
     // Two launches fewer outweigh a slower rate, and the experts that tokens share, only while a step is short.
     let single_tokens = if large { (SHORT_STEP_BYTES / (layer.top_k * layer.source_bytes())).clamp(1, 3) } else { 1 };
+    // Fewer warps make a block live longer, and so start less often. That pays if the blocks fill the card many times.
+    let has_many_blocks = large && is_four_bits && layer.experts * up_blocks / layer.top_k >= 4096;
     vec![
         // By kernel: the most warps in a block, the words of each row in a piece, and a warp's pieces in flight.
         Knob::new("single_up_warps", single_up_warps as i64, [4, 6, 8, 12]),
@@ -66,10 +70,12 @@ pub fn knobs(key: &Key) -> Vec<Knob> {
         Knob::new("single_tokens", single_tokens as i64, [1, 2, 3, 4]),
         Knob::new("up_warps", warps, [2, 4, 8]),
         Knob::new("down_warps", warps, [2, 4, 8]),
+        // Wide groups have no more than this many, in a matrix whose blocks they share evenly.
+        Knob::new("wide_warps", if has_many_blocks { 2 } else { 8 }, [2, 8]),
         Knob::new("piece_words", piece_words, [16, 32]),
         Knob::new("stages", stages, [1, 2, 3]),
         // Wide groups take over when a batch has more than this many columns (routes times planes) for each expert.
-        Knob::new("wide_above", 2, [0, 1, 2, 4]),
+        Knob::new("wide_above", if has_many_blocks { 1 } else { 2 }, [0, 1, 2, 4]),
         // The warps of narrow groups that share a multiprocessor's registers.
         Knob::new("narrow_warps", if codes.words() < 4 { 16 } else { 12 }, [12, 16, 20]),
     ]
@@ -196,10 +202,12 @@ pub fn generate(key: &Key, schedule: &Schedule) -> Result<Generated> {
         (layer.intermediate.div_ceil(channels(layer)), record.down.tiles().div_ceil(WARP_TILES));
     let (up_wanted, down_wanted) =
         (wanted(&batch_up, "up_warps", "stages")?, wanted(&batch_down, "down_warps", "stages")?);
-    let mut grouping = |kernels: &GroupKernels, resident_warps| {
+    let mut grouping = |kernels: &GroupKernels, most_warps: usize, resident_warps| {
         let tokens = kernels.widths[kernels.widths.len() - 1];
         let [up, down] = [("Up", &up_wanted), ("Down", &down_wanted)].map(|(name, wanted)| {
-            let wanted = WantedBlock { tokens, copies: tokens, resident_warps, ..*wanted };
+            let is_even = wanted.cuts[0].blocks.is_multiple_of(most_warps);
+            let warps = if is_even { wanted.warps.min(most_warps) } else { wanted.warps };
+            let wanted = WantedBlock { tokens, copies: tokens, warps, resident_warps, ..*wanted };
             wanted.within(shared_bytes, format!("{}{name}", kernels.team))
         });
         let grouping = Grouping { tokens, up: up.launch(up_tasks), down: down.launch(down_tasks) };
@@ -207,7 +215,10 @@ pub fn generate(key: &Key, schedule: &Schedule) -> Result<Generated> {
         grouping
     };
     let plan = DecodePlan {
-        groupings: [grouping(&groupings[0], choices.within("narrow_warps", 1..=32)?), grouping(&groupings[1], 12)],
+        groupings: [
+            grouping(&groupings[0], usize::MAX, choices.within("narrow_warps", 1..=32)?),
+            grouping(&groupings[1], choices.within("wide_warps", 1..=16)?, 12),
+        ],
         single_up: teams[0].launch(up_tasks),
         single_down: teams[1].launch(record.down.tiles()),
         single_tokens: choices.within("single_tokens", 1..=64)?,

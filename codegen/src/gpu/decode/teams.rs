@@ -16,7 +16,7 @@ pub const CACHE_LINE: usize = 128;
 pub struct PiecedMatrix {
     name: String,
     matrix: &'static str,
-    blocks: usize,
+    pub blocks: usize,
     /// In a block.
     pieces: usize,
     /// In a piece.

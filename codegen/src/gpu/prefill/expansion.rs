@@ -7,6 +7,7 @@ use ftgen_formats::{Codes, Encoding, Field, Float, Format, GRANULE, Header, Inte
 use serde::Serialize;
 
 use crate::gpu::print;
+use crate::gpu::table::{Table, flag_bit};
 use crate::graph::FloatOp::{Add, Mul};
 use crate::graph::{Decoder, Graph, Op, Operand, Reader, Value};
 
@@ -29,6 +30,7 @@ enum Recipe {
     Table,
     PairedBytes,
     PairedCentred,
+    PairedTable,
     PairedE4m3,
     PairedE2m1,
     NarrowStored,
@@ -43,8 +45,8 @@ impl Recipe {
             Some(Encoding::Integer(zero)) => zero.value(zero.mask()) - codes.offset <= 128,
             _ => true,
         };
+        let is_shifted = [Role::Zero, Role::Min].iter().any(|&role| format.field(role).is_some());
         let is_centred = |Integer { offset, step, .. }| {
-            let is_shifted = [Role::Zero, Role::Min].iter().any(|&role| format.field(role).is_some());
             !is_shifted && [offset, step].iter().all(|number| number.unsigned_abs().is_power_of_two())
         };
         match format.codes {
@@ -52,6 +54,7 @@ impl Recipe {
             Codes::Integer(codes) if paired && codes.bits < 8 && small_zero(codes) => Self::PairedBytes,
             Codes::Integer(_) => Self::Bytes,
             Codes::Table(E2M1) if paired && format.field(Role::Min).is_none() => Self::PairedE2m1,
+            Codes::Table(_) | Codes::Codebook(_) if paired && !is_shifted => Self::PairedTable,
             Codes::Table(_) | Codes::Codebook(_) => Self::Table,
             Codes::Float(Float::Bf16) if format.fields.is_empty() => Self::Stored,
             Codes::Float(Float::Bf16) => Self::Bf16,
@@ -90,7 +93,7 @@ impl Recipe {
     const fn gains(self) -> (i32, i32) {
         match self {
             Self::E4m3 => (8, 0),
-            Self::PairedCentred => (133 - DEFERRED_LOG2, DEFERRED_LOG2),
+            Self::PairedCentred | Self::PairedTable => (133 - DEFERRED_LOG2, DEFERRED_LOG2),
             Self::PairedE4m3 => (120 - DEFERRED_LOG2, DEFERRED_LOG2),
             Self::PairedE2m1 => (127 - DEFERRED_LOG2, DEFERRED_LOG2),
             Self::NarrowIntegers => (0, 9),
@@ -152,8 +155,7 @@ pub struct Expansion {
     middle: u32,
     inputs: usize,
     first_use: Vec<usize>,
-    /// A table's values plus 128, four to a word.
-    table: Vec<u32>,
+    table: Option<String>,
     grid: Vec<u32>,
     fields: Vec<String>,
     /// Function bodies that return each group's `Affine`, and each word of the operand.
@@ -172,10 +174,16 @@ impl Expansion {
         let (gain, deferred) = recipe.gains();
         let (mut graph, reader) = (Graph::default(), RunReader { format, fields: RefCell::default() });
         let mut decoder = Decoder { graph: &mut graph, format, layout: &matrix.block, reader: &reader };
-        let (mut words, codes, table) = match decoder.operand() {
-            Operand::Quads { words, integer } => (words, integer, None),
-            Operand::Nibbles { words, table } => (words, Integer::new(8, -128), Some(table)),
-            Operand::Floats { words, .. } => (words, Integer::new(8, 0), None),
+        let mut words = match format.codes {
+            Codes::Codebook(grid) => decoder.codebook(grid, flag_bit(grid)),
+            _ => match decoder.operand() {
+                Operand::Quads { words, .. } | Operand::Nibbles { words, .. } | Operand::Floats { words, .. } => words,
+            },
+        };
+        let table = Table::of(format.codes);
+        let codes = match format.codes {
+            Codes::Integer(integer) => integer,
+            _ => Integer::new(8, table.as_ref().map_or(0, |table| -table.centre)),
         };
         words.truncate(words.len() * run(format) / GRANULE);
         let groups = if run(format) == GRANULE { Decoder::groups(format) } else { 1 };
@@ -192,7 +200,6 @@ impl Expansion {
             lines.collect::<Vec<_>>().join(" ").replace("grid[", &format!("{grid_name}["))
         };
         let affine_body = |values: &[Value; 3]| body(values, format!("{{ {} }}", values.map(print::float).join(", ")));
-        let biased = |values: &[i8; 4]| u32::from_le_bytes(values.map(|value| value as u8 ^ 0x80));
         let fields = reader.fields.take();
         let numbered = |(number, read)| format!("{}, {read}", run_words(format) + number);
         Self {
@@ -201,7 +208,7 @@ impl Expansion {
             middle: if codes.step == 1 && format.field(Role::Min).is_none() { 0 } else { 1 << (codes.bits - 1) },
             inputs: run_words(format) + fields.len(),
             first_use: (0..run_words(format)).map(first_use).collect(),
-            table: table.map_or_else(Vec::new, |table| table.as_chunks().0.iter().map(biased).collect()),
+            table: table.map(|table| table.words),
             grid: match format.codes {
                 Codes::Codebook(grid) => (0..1 << grid.index_bits()).map(|index| grid.entry(index)).collect(),
                 _ => Vec::new(),

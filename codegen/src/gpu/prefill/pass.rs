@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use ftgen_core::abi::prefill::{Operand, PassPlan, SortedRoute, Tile};
-use ftgen_formats::{Codes, Factor, MatrixLayout, RecordLayout, TILE_ROWS};
+use ftgen_formats::{Factor, MatrixLayout, RecordLayout, TILE_ROWS};
 use serde::Serialize;
 
 use super::expansion::{Expansion, run, run_words};
@@ -63,10 +63,6 @@ impl<'a> Product<'a> {
     /// The stages that fit a block's shared memory.
     pub fn stages(&self, shape: Shape) -> usize {
         (1..=MOST_STAGES).take_while(|&stages| self.shared_bytes(shape, stages) <= shape.shared_bytes).count()
-    }
-
-    pub const fn has_codebook(&self) -> bool {
-        matches!(self.matrices[0].spec.format.codes, Codes::Codebook(_))
     }
 
     fn run(&self) -> usize {

@@ -46,9 +46,7 @@ impl Shape {
     pub fn low(self, passes: &[Product]) -> Option<Self> {
         let alone = Self { height: LOW_HEIGHT, is_low: true, ..self };
         let paired = Self { blocks: 2, shared_bytes: (self.shared_bytes - BLOCK_OVERHEAD) / 2, ..alone };
-        // Searching a codebook takes more registers than that leaves.
-        let has_registers = self.unit == MatrixUnit::Warpgroup && !passes.iter().any(Product::has_codebook);
-        let may_pair = has_registers && paired.has_stages(passes, ENOUGH_STAGES);
+        let may_pair = self.unit == MatrixUnit::Warpgroup && paired.has_stages(passes, ENOUGH_STAGES);
         (self.unit >= MatrixUnit::Warp && self.height > LOW_HEIGHT).then_some(if may_pair { paired } else { alone })
     }
 
