@@ -45,8 +45,8 @@ from vllm.model_executor.layers.fused_moe import override_config
 from vllm_peer import as_a_worker, humming, marlin, triton_tilings, vllm_triton
 
 GEOMETRIES = SHAPES[:2]
-# For ftgen's curve. They are closest around the switch from the decode kernels to the GEMM.
-MORE_TOKENS = (2, 4, 16, 24, 32, 48, 65, 96, 128, 256, 1024, 2048)
+# For ftgen's curve. They are closest around the switches from the decode kernels to the GEMM.
+MORE_TOKENS = (2, 4, 16, 24, 32, 48, 65, 96, 97, 128, 256, 1024, 2048)
 QUANTIZED = ("int4_sym", "nvfp4", "mxfp4", "fp8_block")
 Part = tuple[str, Callable[[], None]]
 

@@ -117,7 +117,7 @@ pub struct Options {
     /// The largest batch that takes the decode path on the GPU.
     pub max_decode_tokens: usize,
     /// On the `gpu` backend, take that limit from the profile, where `ftgen tune` has measured it. Otherwise lower it
-    /// for a layer of float weights with few experts, whose rows fill the grouped products sooner.
+    /// for float weights with few experts, and raise it for other weights with many.
     pub tuned_decode_tokens: bool,
     /// GPU memory for longer batches, which run in as many chunks as it takes; by default up to 1 GiB. With 0, they
     /// go through the decode kernels.

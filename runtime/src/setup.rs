@@ -124,8 +124,8 @@ impl Setup {
             }
             // With a cache, the GEMM streams its experts and cannot be captured, so the switch stays where it was.
             if setup.decided.backend == Backend::Gpu && options.tuned_decode_tokens {
-                let usual = usual_decode_tokens(&problem.layer, device).filter(|_| options.uses_prefill());
-                let usual = usual.filter(|&tokens| tokens < options.max_decode_tokens);
+                let usual = usual_decode_tokens(&problem.layer, device, options.max_decode_tokens);
+                let usual = usual.filter(|_| options.uses_prefill());
                 setup.decided.max_decode_tokens = profile.decode_tokens(problem, card).or(usual);
             }
         }

@@ -43,3 +43,17 @@ fn float_weights_take_the_grouped_products_sooner_where_experts_are_few() {
     assert_eq!(switch("bf16", r#"{"ignore_profile": true, "reproducible": true}"#), 64);
     assert_eq!(switch("bf16", r#"{"max_decode_tokens": 64}"#), 64);
 }
+
+#[test]
+fn other_weights_stay_on_the_decode_kernels_longer_where_experts_are_many() {
+    let card = Card::emulated("sm_90");
+    let switch = |format, experts, text| {
+        let (layer, options) = (LayerSpec { experts, top_k: 8, ..uniform(format) }, Settings::parse(text).unwrap().run);
+        card.setup(&model(&[layer]), &options).options().max_decode_tokens
+    };
+    let untuned = r#"{"ignore_profile": true}"#;
+    assert_eq!(["bf16", "nvfp4", "q4_k", "iq2_xxs"].map(|format| switch(format, 256, untuned)), [48, 64, 96, 128]);
+    assert_eq!(switch("q4_k", 512, untuned), 128, "one chunk");
+    assert_eq!(switch("q4_k", 256, r#"{"max_decode_tokens": 64}"#), 64);
+    assert_eq!(switch("q4_k", 256, r#"{"backend": "offload", "slots": 16}"#), 64);
+}

@@ -3,7 +3,7 @@
 
 pub use ftgen_core::abi::decode::*;
 use ftgen_core::target::MatrixUnit;
-use ftgen_formats::{BLOCK, LayerSpec, limits};
+use ftgen_formats::{BLOCK, Codes, GRANULE, LayerSpec, limits};
 
 use super::driver::{Buffer, Device, DeviceInfo, Function, Launch, Stream};
 use crate::bundle::{Family, Problem};
@@ -176,14 +176,22 @@ impl DecodeKernels {
     }
 }
 
-/// The largest batch on which these kernels usually beat the grouped products. `None` on a card for which that is not
-/// known, and for formats in which these kernels are promised to give the CPU's bits.
-pub fn usual_decode_tokens(layer: &LayerSpec, device: &Device) -> Option<usize> {
+/// The largest batch on which these kernels usually beat the grouped products, if that is known and may replace the
+/// `given` limit. Up to that one, all but float formats are promised the CPU's bits, so their limit only rises.
+pub fn usual_decode_tokens(layer: &LayerSpec, device: &Device, given: usize) -> Option<usize> {
     /// A draft, which is too short to pay for sorting.
     const FEWEST: usize = 8;
-    let has_products = device.info().target.row().matrix_unit >= MatrixUnit::Warp;
+    // These kernels' time grows with an expert's routes, and the products' with the cost of expanding its weights.
+    let format = &layer.up.format;
+    let routes = match format.codes {
+        Codes::Float(_) => 3 * layer.experts / 2,
+        Codes::Codebook(_) => 4 * layer.experts,
+        codes if codes.words() >= 4 && format.fields.iter().any(|field| field.period < GRANULE) => 2 * layer.experts,
+        _ => 3 * layer.experts,
+    };
+    // A second chunk would read the experts again.
+    let tokens = (routes.min(MOST_ROUTES) / layer.top_k).max(FEWEST);
     let is_float = layer.matrices().all(|(_, matrix)| matrix.format.is_float());
-    // These kernels read an expert anew for every few routes.
-    let routes = 3 * layer.experts / 2;
-    (has_products && is_float).then_some((routes / layer.top_k).max(FEWEST))
+    let is_allowed = if is_float { tokens < given } else { tokens > given };
+    (is_allowed && device.info().target.row().matrix_unit >= MatrixUnit::Warp).then_some(tokens)
 }
