@@ -202,11 +202,11 @@ pub fn generate(key: &Key, schedule: &Schedule) -> Result<Generated> {
         (layer.intermediate.div_ceil(channels(layer)), record.down.tiles().div_ceil(WARP_TILES));
     let (up_wanted, down_wanted) =
         (wanted(&batch_up, "up_warps", "stages")?, wanted(&batch_down, "down_warps", "stages")?);
-    let mut grouping = |kernels: &GroupKernels, most_warps: usize, resident_warps| {
+    let mut grouping = |kernels: &GroupKernels, most_warps: Option<usize>, resident_warps| {
         let tokens = kernels.widths[kernels.widths.len() - 1];
         let [up, down] = [("Up", &up_wanted), ("Down", &down_wanted)].map(|(name, wanted)| {
-            let is_even = wanted.cuts[0].blocks.is_multiple_of(most_warps);
-            let warps = if is_even { wanted.warps.min(most_warps) } else { wanted.warps };
+            let even_share = most_warps.filter(|&warps| wanted.cuts[0].blocks.is_multiple_of(warps));
+            let warps = even_share.map_or(wanted.warps, |warps| warps.min(wanted.warps));
             let wanted = WantedBlock { tokens, copies: tokens, warps, resident_warps, ..*wanted };
             wanted.within(shared_bytes, format!("{}{name}", kernels.team))
         });
@@ -216,8 +216,8 @@ pub fn generate(key: &Key, schedule: &Schedule) -> Result<Generated> {
     };
     let plan = DecodePlan {
         groupings: [
-            grouping(&groupings[0], usize::MAX, choices.within("narrow_warps", 1..=32)?),
-            grouping(&groupings[1], choices.within("wide_warps", 1..=16)?, 12),
+            grouping(&groupings[0], None, choices.within("narrow_warps", 1..=32)?),
+            grouping(&groupings[1], Some(choices.within("wide_warps", 1..=16)?), 12),
         ],
         single_up: teams[0].launch(up_tasks),
         single_down: teams[1].launch(record.down.tiles()),
