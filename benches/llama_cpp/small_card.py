@@ -17,7 +17,7 @@ import psutil
 import torch
 from server import running
 
-FLAGS = ["", "--load-mode none", "-ncmoe 9", "--cpu-moe", "--cpu-moe --load-mode none", "--cpu-moe --no-kv-offload"]
+FLAGS = ["", "-ncmoe 9", "--cpu-moe", "--cpu-moe --load-mode none", "--cpu-moe --no-kv-offload"]
 
 
 def peak_mib(process: psutil.Process) -> float:
