@@ -25,6 +25,14 @@ impl Table {
     }
 }
 
+/// A codebook's entries, or none for other codes.
+pub fn grid_entries(codes: Codes) -> Vec<u32> {
+    match codes {
+        Codes::Codebook(grid) => (0..1 << grid.index_bits()).map(|index| grid.entry(index)).collect(),
+        _ => Vec::new(),
+    }
+}
+
 /// The bit of a 4-bit code that holds the flag. With four magnitudes or fewer, three bits do: half the work to look up.
 pub fn flag_bit(grid: Grid) -> usize {
     if (0..1 << grid.index_bits()).all(|index| grid.entry(index) & 0x4444_4444 == 0) { 2 } else { 3 }

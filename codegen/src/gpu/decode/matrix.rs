@@ -4,7 +4,7 @@ use ftgen_formats::{BLOCK, Codes, Factor, Flags, Float, GRANULE, Grid, MatrixLay
 use serde::Serialize;
 
 use crate::gpu::print;
-use crate::gpu::table::{Table, flag_bit};
+use crate::gpu::table::{Table, flag_bit, grid_entries};
 use crate::graph::{BlockReader, Decoder, Graph, IntOp, Op, Operand, Value};
 
 pub const GRANULES: usize = BLOCK / GRANULE;
@@ -112,10 +112,7 @@ impl Matrix {
         let shared = block.headers.iter().filter(|header| header.field.shared).map(|header| header.field.count());
         let shared_value = |index| SharedValue { word: block.header_lines.len() + index, offset: 4 * index };
         let shared_values: Vec<_> = (0..shared.sum()).map(shared_value).collect();
-        let grid = match format.codes {
-            Codes::Codebook(grid) => (0..1 << grid.index_bits()).map(|index| grid.entry(index)).collect(),
-            _ => Vec::new(),
-        };
+        let grid = grid_entries(format.codes);
 
         let matrices = 1 + usize::from(place.partner.is_some());
         let tile_stride = layout.tile_stride / matrices;

@@ -25,7 +25,8 @@ pub fn knobs(key: &Key) -> Vec<Knob> {
     // Data-centre cards have the shared memory for deep rings, and the bandwidth that needs them.
     let multiprocessors = Target::parse(&key.target).ok().and_then(|target| target.row().data_centre);
     let (layer, large) = (&key.problem.layer, multiprocessors.is_some());
-    let up_blocks = layer.intermediate.div_ceil(channels(layer)) * layer.top_k;
+    let up_tasks = layer.intermediate.div_ceil(channels(layer));
+    let up_blocks = up_tasks * layer.top_k;
     let single_down_warps = CARD_WARPS / (layer.hidden / TILE_ROWS);
     let (codes, small) = (layer.up.format.codes, large && has_small_down(layer));
     // (Words of each row in a piece, pieces in flight), by the words of a granule. A small layer has one block to a
@@ -57,7 +58,7 @@ pub fn knobs(key: &Key) -> Vec<Knob> {
     // Two launches fewer outweigh a slower rate, and the experts that tokens share, only while a step is short.
     let single_tokens = if large { (SHORT_STEP_BYTES / (layer.top_k * layer.source_bytes())).clamp(1, 3) } else { 1 };
     // Fewer warps make a block live longer, and so start less often. That pays if the blocks fill the card many times.
-    let has_many_blocks = large && is_four_bits && layer.experts * up_blocks / layer.top_k >= 4096;
+    let has_many_blocks = large && is_four_bits && layer.experts * up_tasks >= 4096;
     vec![
         // By kernel: the most warps in a block, the words of each row in a piece, and a warp's pieces in flight.
         Knob::new("single_up_warps", single_up_warps as i64, [4, 6, 8, 12]),

@@ -7,7 +7,7 @@ use ftgen_formats::{Codes, Encoding, Field, Float, Format, GRANULE, Header, Inte
 use serde::Serialize;
 
 use crate::gpu::print;
-use crate::gpu::table::{Table, flag_bit};
+use crate::gpu::table::{Table, flag_bit, grid_entries};
 use crate::graph::FloatOp::{Add, Mul};
 use crate::graph::{Decoder, Graph, Op, Operand, Reader, Value};
 
@@ -209,10 +209,7 @@ impl Expansion {
             inputs: run_words(format) + fields.len(),
             first_use: (0..run_words(format)).map(first_use).collect(),
             table: table.map(|table| table.words),
-            grid: match format.codes {
-                Codes::Codebook(grid) => (0..1 << grid.index_bits()).map(|index| grid.entry(index)).collect(),
-                _ => Vec::new(),
-            },
+            grid: grid_entries(format.codes),
             fields: fields.iter().enumerate().map(numbered).collect(),
             groups: groups.iter().map(affine_body).collect(),
             words: words.iter().map(|&word| body(&[word], print::word(word))).collect(),
