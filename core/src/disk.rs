@@ -1,5 +1,6 @@
 //! Files that other processes may read or write at the same moment.
 
+use std::cell::Cell;
 use std::fs::File;
 use std::io::Write;
 use std::os::unix::fs::OpenOptionsExt;
@@ -63,6 +64,9 @@ pub fn compile_cached(inputs: &[&str], compile: impl FnOnce() -> Result<Vec<u8>>
     {
         return Ok(binary.to_vec());
     }
+    if !MAY_COMPILE.get() {
+        return Err(Error::Unavailable("the kernel has not been compiled yet".into()));
+    }
     crate::interrupt::check()?;
     let binary = compile().or_else(|error| crate::interrupt::check().and(Err(error)))?;
     let stored = std::fs::create_dir_all(folder_of(&path))
@@ -72,4 +76,14 @@ pub fn compile_cached(inputs: &[&str], compile: impl FnOnce() -> Result<Vec<u8>>
         tracing::debug!("the kernel is not cached: {error}");
     }
     Ok(binary)
+}
+
+thread_local!(static MAY_COMPILE: Cell<bool> = const { Cell::new(true) });
+
+/// Runs `work`, during which this thread's [`compile_cached`] fails for whatever is not in the cache.
+pub fn without_compiling<T>(work: impl FnOnce() -> T) -> T {
+    let outer = MAY_COMPILE.replace(false);
+    let result = work();
+    MAY_COMPILE.set(outer);
+    result
 }

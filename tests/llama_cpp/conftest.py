@@ -90,6 +90,12 @@ def large(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def small(tmp_path_factory):
+    """Two layers of the large model, beside which a compiler is large."""
+    return models.write(tmp_path_factory.mktemp("small") / "model.gguf", replace(LARGE, layers=2))
+
+
+@pytest.fixture(scope="session")
 def large_lora(large):
     return models.write_lora(large.with_name("lora.gguf"), LARGE)
 

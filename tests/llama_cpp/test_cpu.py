@@ -6,6 +6,8 @@ import resource
 import shutil
 import subprocess
 import sys
+import threading
+import time
 from dataclasses import replace
 
 import gguf
@@ -195,6 +197,29 @@ def test_the_peak_stays_within_a_tenth_of_stocks(llama, large, mmap):
     ours, stock = (llama("9222", large, ["run 8 2", "peak"], ftgen, mmap=mmap) for ftgen in ((), None))
     assert_served(ours)
     assert ours.answers[1] <= 1.1 * stock.answers[1]
+
+
+@pytest.mark.parametrize("mmap", [1, 0])
+def test_a_first_run_makes_room_for_the_compiler(llama, small, tmp_path, mmap):
+    commands, empty = ["run 8 2", "peak"], {"FTGEN_CACHE": str(tmp_path / "cache")}
+    first, second = (llama("9222", small, commands, variables=empty, mmap=mmap) for _ in range(2))
+    assert_served(first)
+    assert np.array_equal(first.logits[0], second.logits[0])
+    assert first.answers[1] <= 1.1 * llama("9222", small, commands, None, mmap=mmap).answers[1]
+
+
+def test_a_file_that_changes_while_the_kernels_are_compiled_gives_no_answer(llama, tmp_path):
+    model, cache = models.write(tmp_path / "model.gguf", TINY), tmp_path / "cache"
+    experts = next(tensor for tensor in gguf.GGUFReader(model, "r+").tensors if "_exps" in tensor.name)
+
+    def change_after_the_first_kernel():
+        while not any(cache.glob("kernels/*")):
+            time.sleep(0.005)
+        experts.data.flat[100] ^= 1
+
+    threading.Thread(target=change_after_the_first_kernel, daemon=True).start()
+    with pytest.raises(RuntimeError, match="file has changed"):
+        llama("9222", model, ["run 8 1"], variables={"FTGEN_CACHE": str(cache)}, mmap=0)
 
 
 @pytest.mark.parametrize("mmap", [1, 0])

@@ -6,7 +6,6 @@ from conftest import RUNS, SHAPES, TINY, assert_like_stock, assert_served, error
 
 STEPS = TINY.layers * (4 + 24 + 8)
 FEW_SLOTS = ["--slots", "12"]
-# In the second, ftgen takes turns on ggml's threads.
 BUILDS = ["cuda", "cuda-without-openmp"]
 
 
@@ -26,7 +25,7 @@ def cache_of(outcome):
 def test_logits_match_stock(llama, tiny, shape, mmap):
     ours, _ = both(llama, tiny[shape], ftgen=FEW_SLOTS, mmap=mmap, warm_up=1)
     assert_served(ours, STEPS)
-    assert cache_of(ours)["total"]["missing"] > 0
+    assert cache_of(ours)["total"]["missing"] > 0 and cache_of(ours)["wait"] == "spin"
 
 
 @pytest.mark.parametrize("backend", ["cpu", "gpu", "offload"])
@@ -91,6 +90,15 @@ def test_a_soak_of_20000_tokens_has_the_same_bits_whatever_the_cache_holds(llama
     assert error_of(ours.logits[0], llama(build, tiny["plain"], ["run 1 500"], None, cpu_moe=1).logits[0]) < 2.5e-2
     total = cache_of(ours)["total"]
     assert 0 < total["fetched"] < total["missing"] < total["active"]
+    assert cache_of(ours)["wait"] == "spin"
+
+
+@pytest.mark.parametrize("mmap", [1, 0])
+def test_a_first_run_makes_room_for_the_compilers(llama, small, tmp_path, mmap):
+    empty = {"FTGEN_CACHE": str(tmp_path / "cache")}
+    ours, stock = both(llama, small, ["run 1 20", "peak"], variables=empty, mmap=mmap)
+    assert_served(ours)
+    assert ours.answers[-1] <= 1.1 * stock.answers[-1]
 
 
 @pytest.mark.parametrize("shape", ["plain", "biased", "ungated"])

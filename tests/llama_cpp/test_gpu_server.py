@@ -1,14 +1,16 @@
 """llama-server with CUDA, in each of the ways that leave experts on the host, against itself without ftgen."""
 
 import json
+from dataclasses import replace
 from itertools import takewhile
 from subprocess import check_output
 
 import numpy as np
 import pytest
-from conftest import ENVIRONMENT, FTGEN, TINY, assert_served, models, prefix_of
+from conftest import ENVIRONMENT, FTGEN, LARGE, TINY, assert_served, models, prefix_of
 from server import serve
 
+BUILDS = ["cuda", "cuda-without-openmp"]
 PROMPTS = [list(range(first, first + size)) for first, size in [(3, 2), (9, 20), (50, 300), (7, 5), (99, 70)]]
 
 
@@ -72,8 +74,11 @@ def too_large(request):
     torch.cuda.empty_cache()
 
 
-def takes_turns(report):
-    return any("take turns" in note for note in report["notes"])
+def host_waits(report):
+    (gpu,) = (instance["gpu"] for instance in report["instances"] if instance["gpu"])
+    is_said = any("take turns" in note for note in report["notes"])
+    assert gpu["wait"] == ("host" if is_said else "spin")
+    return is_said
 
 
 def assert_looks_ahead(gpu):
@@ -81,23 +86,25 @@ def assert_looks_ahead(gpu):
     assert gpu["look_ahead"]["recalled"] > 0.3 * gpu["look_ahead"]["routed"] > 0, gpu
 
 
-@pytest.mark.parametrize(("build", "flags"), [("cuda", ["--no-kv-offload"]), ("cuda-without-openmp", [])])
+@pytest.mark.parametrize("flags", [["--no-kv-offload"], ["-ngl", "5"]])
+@pytest.mark.parametrize("build", BUILDS)
 def test_on_llama_cpps_busy_threads_the_cache_learns_and_looks_ahead(too_large, build, flags):
     ours, stock, report = both(too_large, "--cpu-moe", "-c", "2048", *flags, build=build, n_probs=1)
     assert_same_probabilities(ours, stock)
-    (gpu,) = (instance["gpu"] for instance in report["instances"])
-    assert report["steps"] > 30 and takes_turns(report) and not report["declined"]
+    (gpu,) = (instance["gpu"] for instance in report["instances"] if instance["gpu"])
+    assert report["steps"] > 30 and not report["declined"]
+    assert host_waits(report)
     assert 0 < gpu["total"]["fetched"] < gpu["total"]["missing"] < gpu["total"]["active"], gpu
     assert_looks_ahead(gpu)
 
 
-@pytest.mark.parametrize("build", ["cuda", "cuda-without-openmp"])
+@pytest.mark.parametrize("build", BUILDS)
 def test_by_default_llama_cpp_fills_the_card_and_ftgen_serves_the_rest(too_large, build):
     ours, stock, report = both(too_large, build=build, n_probs=1)
     assert_same_probabilities(ours, stock)
     (gpu,) = (instance["gpu"] for instance in report["instances"])
     assert 0 < len(gpu["layers"]) < 6 and report["steps"] > 30
-    assert not report["declined"] and takes_turns(report) == (build != "cuda")
+    assert not report["declined"] and not host_waits(report)
     assert_looks_ahead(gpu)
 
 
@@ -143,7 +150,15 @@ def test_fit_divides_a_layer_that_would_add_too_much_memory(too_large):
     assert sum(ours.split("=CPU")[0].endswith("exps") for _, ours, _ in placements) == len(placements) - len(saving)
     ours, stock, report = both(too_large, *saving[0][0], n_probs=1)
     assert_same_probabilities(ours, stock)
-    assert report["steps"] > 30 and len(report["declined"]) == 1 and takes_turns(report)
+    assert report["steps"] > 30 and len(report["declined"]) == 1 and host_waits(report)
+
+
+@pytest.mark.usefixtures("too_large")
+def test_fit_divides_no_layer_of_an_unmapped_model_that_has_many_on_the_host(tmp_path):
+    model = models.write(tmp_path / "model.gguf", replace(LARGE, layers=32, experts=32), with_words=True)
+    for margin_mib in "1024", "1055", "1085":
+        ours, stock = fitted(model, "--load-mode", "none", "--fit-target", margin_mib)
+        assert ours.split("=CPU")[0].endswith("exps") and not stock.split("=CPU")[0].endswith("exps")
 
 
 def test_a_layer_that_the_user_divides_costs_no_context(model):

@@ -1,5 +1,6 @@
 //! Host memory for weights and workspaces.
 
+use std::ffi::{CStr, c_int, c_void};
 use std::fs::File;
 use std::io::{self, Write};
 use std::ops::{Deref, DerefMut, Range};
@@ -105,7 +106,7 @@ fn whole_pages(bytes: &[u8]) -> (*mut libc::c_void, usize) {
 ///
 /// # Safety
 ///
-/// The bytes are a shared mapping of a file, or nothing relies on their values any more.
+/// The bytes are a mapping that does not differ from its file, or nothing relies on their values any more.
 pub unsafe fn discard(bytes: &[u8]) -> bool {
     let (start, length) = whole_pages(bytes);
     // SAFETY: the pages lie within the bytes.
@@ -122,6 +123,32 @@ pub fn trim_heap() {
     unsafe {
         libc::malloc_trim(0);
     }
+}
+
+/// Gives back the code and constants of the loaded libraries whose file names begin with these words. Each page is read
+/// again when it is next touched.
+pub fn discard_library_pages(mut words: &[&str]) {
+    unsafe extern "C" fn visit(library: *mut libc::dl_phdr_info, _size: usize, words: *mut c_void) -> c_int {
+        // SAFETY: `words` is the argument below. The loader keeps the library loaded during this call, and nobody has
+        // written the segments that are not writable, so they equal their file.
+        unsafe {
+            let (library, words) = (&*library, *words.cast::<&[&str]>());
+            let path = CStr::from_ptr(library.dlpi_name).to_bytes();
+            let name = path.rsplit(|&byte| byte == b'/').next().unwrap_or_default();
+            if !words.iter().any(|word| name.starts_with(word.as_bytes())) {
+                return 0;
+            }
+            for segment in std::slice::from_raw_parts(library.dlpi_phdr, library.dlpi_phnum.into()) {
+                if segment.p_type == libc::PT_LOAD && segment.p_flags & libc::PF_W == 0 {
+                    let start = (library.dlpi_addr + segment.p_vaddr) as *const u8;
+                    discard(std::slice::from_raw_parts(start, segment.p_filesz as usize));
+                }
+            }
+        }
+        0
+    }
+    // SAFETY: the words outlive the call.
+    unsafe { libc::dl_iterate_phdr(Some(visit), (&raw mut words).cast()) };
 }
 
 /// Whether some of the whole pages within `bytes` are locked in RAM.

@@ -16,7 +16,7 @@ use crate::instance::Instance;
 use crate::layers::Seen;
 use crate::lent_pool::{LentPool, lend};
 use crate::team::{GgmlPool, openmp};
-use crate::{devices, guard, layers, lock, options, report, staging};
+use crate::{devices, guard, layers, lock, options, report, rivals, staging, vacancy};
 
 const UNKNOWN_NODES: &str =
     "the expert block lies partly on a GPU, or has nodes that ftgen does not compute, such as a LoRA's";
@@ -38,7 +38,7 @@ struct State {
     /// ggml-cuda's backend, and the inputs that we read where it left them, by the copy that the scheduler wanted.
     peer: Option<Backend>,
     originals: HashMap<usize, Node>,
-    /// Without OpenMP: the context's CPU backend, and its threads.
+    /// The context's CPU backend, and its threads in a build without OpenMP.
     cpu_backend: Option<Arc<CpuBackend>>,
     pool: Option<GgmlPool>,
     lent_pool: Option<LentPool>,
@@ -64,7 +64,7 @@ pub fn new(device: Device) -> Backend {
         ON_CARDS.take();
     }
     let seen = if card.is_some() { ON_CARDS.with_borrow(Arc::clone) } else { Arc::default() };
-    let cpu_backend = openmp().is_none().then(cpu_backend::of_this_context).flatten();
+    let cpu_backend = (openmp().is_none() || card.is_some()).then(cpu_backend::of_this_context).flatten();
     let state = State {
         card,
         threads: 1,
@@ -113,6 +113,10 @@ extern "C" fn copy_input(from: Backend, backend: Backend, original: Node, copy: 
         state.originals.insert(copy.id(), original);
         return true;
     }
+    if state.card.is_some() {
+        // The copy may overwrite what an earlier step is still using.
+        card::synchronize_all();
+    }
     false
 }
 
@@ -136,15 +140,18 @@ extern "C" fn compute(backend: Backend, split: Graph) -> Status {
 
 impl State {
     fn compute(&mut self, split: Graph) -> Status {
-        if split.nodes().iter().all(|node| node.is_view() || node.is_skipped() || node.shape.contains(&0)) {
+        if split.nodes().iter().all(|node| node.is_idle()) {
             return SUCCESS;
         }
-        if let Some(&cpu) = self.cpu_backend.as_ref().and_then(|own| own.get()) {
+        if let Some(&cpu) = self.cpu_backend.as_ref().and_then(|own| own.get()).filter(|_| openmp().is_none()) {
             self.pool = self.pool.take().or_else(|| GgmlPool::new(cpu));
             lend(&mut self.lent_pool, cpu, self.threads);
         }
         let block = Block::read(split.nodes());
         let served = block.as_ref().and_then(|block| layers::serving(block, &lock(&self.seen), self.threads));
+        if vacancy::weights_are_lost() {
+            return FAILED;
+        }
         let Some((block, (instance, layer))) = block.zip(served) else {
             layers::decline(split.nodes(), INSPECTED);
             return self.on_host(split, |state| state.pass_to_ggml(split));
@@ -171,6 +178,7 @@ impl State {
     }
 
     fn on_host(&mut self, split: Graph, compute: impl FnOnce(&mut Self) -> Status) -> Status {
+        rivals::notice_work();
         if self.card.is_none() {
             return compute(self);
         }

@@ -13,7 +13,7 @@ use std::thread::{self, ThreadId};
 use ftgen_core::os::memory::is_shared_mapping;
 
 use crate::ggml::{Buffer, BufferType, Device, Node, SUCCESS, Status, Table, api, layout};
-use crate::{guard, layers, lock, origin, repacked};
+use crate::{guard, layers, lock, origin};
 
 /// Places in a buffer's table.
 const FREE: usize = 0;
@@ -171,9 +171,7 @@ extern "C" fn init_tensor(buffer: Buffer, tensor: Node) -> Status {
         && memory_of(buffer) == Memory::Allocated
         && !is_sealed(tensor)
     {
-        if repacked::is_usual() {
-            guard((), || origin::keep_open_files(buffer));
-        }
+        guard((), || origin::keep_open_files(buffer));
         // SAFETY: the loader alone has the buffer, and the word is a buffer type.
         unsafe { replace(buffer, layout().buffer_type, kinds().sealed.0.as_ptr() as usize) };
         lock(&ORIGINALS).entry(buffer).and_modify(|original| original.loader = Some(thread::current().id()));

@@ -10,15 +10,16 @@
 //! Results lie in a copy of ggml-cuda's buffer type. It knows its types by their name function and device, so it reads
 //! them in place; the scheduler tells types by their address, so it keeps the block in one split of ours.
 
-use std::ffi::CString;
+use std::ffi::{CString, c_char};
 use std::sync::{LazyLock, Mutex, OnceLock};
 
 use ftgen::{Backend as Mode, Error, Result};
 use ftgen_runtime::gpu::driver::{self, Stream};
 
-use crate::buffers::{CopyTensor, GET_TENSOR, SET_TENSOR, drop_bulk_copies, replace};
-use crate::ggml::{Backend, Buffer, BufferType, Device, Event, Node, Table, api, layout, text};
-use crate::{fit, lock, options};
+use crate::buffers::{CopyTensor, GET_TENSOR, SET_TENSOR, drop_bulk_copies};
+use crate::ggml::{Backend, Buffer, BufferType, Device, Event, Layout, Node, Table, api, layout, text};
+use crate::hook::{Hook, NewBackend};
+use crate::{devices, fit, lock, options};
 
 pub struct Card {
     /// Its place among all.
@@ -64,6 +65,8 @@ impl Card {
         table.0[..words].copy_from_slice(unsafe { std::slice::from_raw_parts(original.0.as_ptr(), words) });
         table.0[1] = allocate as *const () as usize;
         table.0[layout().tensor_size()] = bytes_needed as *const () as usize;
+        // SAFETY: ggml-cuda allocates its devices, and all have the same function in this place.
+        unsafe { NEW_PEER.install(ggml_device.0, Layout::NEW_BACKEND, new_peer) };
         let name = CString::new(format!("FTGEN_CUDA{number}")).expect("it has no NUL");
         Self { number, name, ggml_device, results: BufferType(table.leak()), lane: OnceLock::new() }
     }
@@ -96,8 +99,7 @@ impl Lane {
             self.stream.wait(&ready.1)?;
         }
         enqueue()?;
-        // Another card would copy the results without asking us.
-        match peer.filter(|_| all().len() == 1) {
+        match peer {
             Some(peer) => {
                 self.stream.record(&done.1)?;
                 (api().backend_event_wait)(peer, done.0);
@@ -109,7 +111,7 @@ impl Lane {
 }
 
 /// ggml-cuda's own `set_tensor` and `get_tensor`.
-static COPIES: [OnceLock<CopyTensor>; 2] = [OnceLock::new(), OnceLock::new()];
+static COPIES: [Hook<CopyTensor>; 2] = [Hook::new(), Hook::new()];
 
 /// Our backend never blocks in `synchronize`, so the host's copies to and from our results wait for themselves.
 extern "C" fn copy_when_idle<const WHICH: usize>(
@@ -120,10 +122,28 @@ extern "C" fn copy_when_idle<const WHICH: usize>(
     bytes: usize,
 ) {
     synchronize_all();
-    if let Some(copy) = COPIES[WHICH].get() {
-        // SAFETY: these are the arguments that ggml meant for it.
-        unsafe { copy(buffer, tensor, host, offset, bytes) }
+    // SAFETY: these are the arguments that ggml meant for it.
+    unsafe { COPIES[WHICH].original()(buffer, tensor, host, offset, bytes) }
+}
+
+static NEW_PEER: Hook<NewBackend> = Hook::new();
+static COPY_TO_PEER: Hook<extern "C" fn(Backend, Backend, Node, Node) -> bool> = Hook::new();
+
+extern "C" fn new_peer(device: Device, parameters: *const c_char) -> Option<Backend> {
+    // SAFETY: these are the arguments that ggml meant for it.
+    let peer = unsafe { NEW_PEER.original()(device, parameters) }?;
+    // SAFETY: a backend begins with its table, and all of ggml-cuda's have the same function in this place.
+    unsafe { COPY_TO_PEER.install(peer.0, layout().copy_async(), copy_to_peer) };
+    Some(peer)
+}
+
+/// Another card copies our results without `get_tensor`. The scheduler offers that card's backend the copy first, and
+/// blocks the host when it declines, as ggml-cuda does for any backend but its own.
+extern "C" fn copy_to_peer(from: Backend, peer: Backend, original: Node, copy: Node) -> bool {
+    if devices::card_of((api().backend_get_device)(from)).is_some() {
+        synchronize_all();
     }
+    COPY_TO_PEER.original()(from, peer, original, copy)
 }
 
 /// ggml-cuda's own buffer type, of which a card's type for results is a copy.
@@ -138,13 +158,11 @@ extern "C" fn bytes_needed(kind: BufferType, tensor: Node) -> usize {
 
 extern "C" fn allocate(kind: BufferType, bytes: usize) -> Option<Buffer> {
     let buffer = (api().backend_buft_alloc_buffer)(original_of(kind)?, bytes)?;
-    let waiting: [CopyTensor; 2] = [copy_when_idle::<0>, copy_when_idle::<1>];
-    for (which, place) in [SET_TENSOR, GET_TENSOR].into_iter().enumerate() {
-        // SAFETY: the buffer is new, and both places hold functions of this signature.
-        let own = unsafe { std::mem::transmute::<usize, CopyTensor>(replace(buffer, place, waiting[which] as usize)) };
-        COPIES[which].get_or_init(|| own);
+    // SAFETY: the buffer is new, and all of ggml-cuda's have the same functions in these places.
+    unsafe {
+        COPIES[0].install(buffer.0, SET_TENSOR, copy_when_idle::<0>);
+        COPIES[1].install(buffer.0, GET_TENSOR, copy_when_idle::<1>);
+        drop_bulk_copies(buffer);
     }
-    // SAFETY: the buffer is new.
-    unsafe { drop_bulk_copies(buffer) };
     Some(buffer)
 }

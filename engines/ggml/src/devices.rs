@@ -7,7 +7,7 @@ use std::sync::OnceLock;
 
 use crate::card::{self, Card};
 use crate::ggml::{Backend, BufferType, Device, DeviceKind, Layout, Node, Registry, Table, api, layout};
-use crate::{backend, buffers, claims, guard, layers, rivals};
+use crate::{backend, buffers, claims, guard, layers};
 
 /// `struct ggml_backend_dev_props`. Older versions have padding in the place of the last member.
 #[repr(C)]
@@ -128,7 +128,6 @@ extern "C" fn buffer_type(device: Device) -> BufferType {
 extern "C" fn supports_node(device: Device, node: Node) -> bool {
     guard(false, || {
         buffers::end_loading(node.sources[0].and_then(|source| source.buffer()));
-        rivals::notice(node);
         claims::supports(card_of(device), node)
     })
 }

@@ -26,6 +26,8 @@ const WARM_UP_TOKENS: usize = 8;
 const PAGEABLE_RATE: f64 = 10e9;
 /// From here on, a batch takes the CPU a time in proportion to its tokens.
 const LONG_BATCH: usize = 128;
+/// A thread holds the expert that it packs twice. All together then add about 3% to the experts' memory.
+const EXPERTS_PER_PACKER: usize = 32;
 
 pub struct Instance {
     /// Each layer's, or none on the host.
@@ -75,7 +77,8 @@ impl Plan {
         room::size_buffers(&mut options, cards)?;
         let mut setup = Setup::choose_on(open, &geometry, &options, None)?;
         let schedules = ftgen::kernels::tuned_schedules(&options, device.as_ref())?;
-        let bundle = kernels::build(&setup.keys(), schedules, record_bytes(layers))?;
+        // SAFETY: every way to the weights leads through the lock that `layers::serving` holds while it loads.
+        let bundle = unsafe { kernels::build(&setup.keys(), schedules, layers) }?;
 
         let cores = Placement::from(&options).resolve()?.threads();
         match device {
@@ -139,7 +142,9 @@ impl Instance {
                     let reason = "the experts are larger than the free memory, so they stay mapped";
                     return Err(ftgen::Error::Memory(reason.into()));
                 }
-                let seating = Placement::from(options()).resolve()?;
+                let mut seating = Placement::from(options()).resolve()?;
+                let experts: usize = layers.iter().map(|layer| layer.spec().experts).sum();
+                seating.cpus.truncate(experts.div_ceil(EXPERTS_PER_PACKER));
                 let pack = |layer: &Arc<Layer>| layer.pack(&seating.nodes).map_err(|error| error.to_string());
                 seating.load(|| packed.extend(layers.iter().map(pack)));
             }

@@ -1,15 +1,40 @@
-//! Compiles a model's kernels. llama.cpp holds the model by then, so the compilers' memory adds to the peak.
+//! Compiles a model's kernels. llama.cpp holds the model by then, so weights make room for the compilers meanwhile.
+
+use std::sync::Arc;
 
 use ftgen::{Bundle, Result};
-use ftgen_codegen::{Key, Schedule};
+use ftgen_codegen::{Key, Schedule, build_bundle, build_unit};
+use ftgen_core::disk::without_compiling;
+use ftgen_core::os::memory::{discard_library_pages, trim_heap};
+use ftgen_core::os::topology::System;
+use ftgen_core::workers;
 
-/// NVRTC needs up to 400 MiB for a unit, which is a twentieth of this.
+use crate::layer::{Layer, record_bytes};
+use crate::vacancy::vacate;
+
+/// NVRTC needs up to 400 MiB for a unit, and LLVM 50.
+const COMPILER_BYTES: usize = 512 << 20;
+/// Each compiler after the first then adds a twentieth to the peak.
 const EXPERT_BYTES_PER_COMPILER: u64 = 8 << 30;
+const COMPILER_LIBRARIES: [&str; 3] = ["libLLVM", "libftgen_llvm", "libnvrtc"];
 
-pub fn build(keys: &[Key], schedule: impl Fn(&Key) -> Schedule + Sync, expert_bytes: u64) -> Result<Bundle> {
-    let mut bundle = Bundle::default();
-    for at_once in keys.chunks((expert_bytes / EXPERT_BYTES_PER_COMPILER).max(1) as usize) {
-        bundle.units.extend(ftgen_codegen::build_bundle(at_once, &schedule)?.units);
-    }
-    Ok(bundle)
+/// # Safety
+///
+/// Whoever else wants the layers' weights waits until this returns.
+pub unsafe fn build(keys: &[Key], schedule: impl Fn(&Key) -> Schedule + Sync, layers: &[Arc<Layer>]) -> Result<Bundle> {
+    let mut vacancies = Vec::new();
+    let cached = without_compiling(|| keys.iter().map(|key| build_unit(key, &schedule(key))).collect::<Result<_>>());
+    let bundle = cached.map(|units| Bundle { units }).or_else(|_| {
+        // SAFETY: the caller's promise, and the vacancies end with this call.
+        vacancies = unsafe { vacate(layers, COMPILER_BYTES) };
+        let cpus = System::this().allowed;
+        let compilers = ((record_bytes(layers) / EXPERT_BYTES_PER_COMPILER) as usize).clamp(1, cpus.len());
+        // Each thread that has compiled keeps some of its heap, so no other takes part.
+        workers::run_on(compilers, &cpus, || build_bundle(keys, &schedule))
+    });
+    // Before the weights return. Even a look into the cache has loaded NVRTC, for its version.
+    trim_heap();
+    discard_library_pages(&COMPILER_LIBRARIES);
+    drop(vacancies);
+    bundle
 }

@@ -18,14 +18,14 @@ use crate::{lock, report};
 
 /// A tensor's bytes, which stay where they are until its buffer is freed. The layer is forgotten before that.
 #[derive(Clone, Copy)]
-struct Bytes {
+pub struct Bytes {
     address: usize,
     length: usize,
 }
 
 impl AsRef<[u8]> for Bytes {
     fn as_ref(&self) -> &[u8] {
-        // SAFETY: the buffer is alive, and only `restore` writes it, when packing has ended.
+        // SAFETY: the buffer is alive, and whoever writes it has no readers meanwhile.
         unsafe { std::slice::from_raw_parts(self.address as *const u8, self.length) }
     }
 }
@@ -39,12 +39,26 @@ impl Bytes {
         let length = self.length / experts;
         Self { address: self.address + expert * length, length }
     }
+
+    pub fn first(self, most: usize) -> Self {
+        Self { length: self.length.min(most), ..self }
+    }
+
+    /// # Safety
+    ///
+    /// The memory is allocated, and nobody else uses these bytes meanwhile.
+    pub unsafe fn for_writing<'a>(self) -> &'a mut [u8] {
+        // SAFETY: the caller's promise.
+        unsafe { std::slice::from_raw_parts_mut(self.address as *mut u8, self.length) }
+    }
 }
 
 /// The weights of one product.
-struct Stack {
-    bytes: Bytes,
-    memory: Memory,
+pub struct Stack {
+    pub name: String,
+    pub buffer: Option<Buffer>,
+    pub bytes: Bytes,
+    pub memory: Memory,
     /// By `--mlock`, when the model was loaded.
     was_locked: bool,
     /// The matrices that each expert has in it, in their order.
@@ -108,6 +122,8 @@ impl Layer {
             handover.push_tensor(MemoryTensor::new(&name, tensor.kind(), &shape, Bytes::of(tensor)))?;
         }
         let stack = |&(role, product): &(&str, Product)| Stack {
+            name: product.weights.name().to_owned(),
+            buffer: product.weights.buffer(),
             bytes: Bytes::of(product.weights),
             memory: product.weights.buffer().map_or(Memory::Lent, memory_of),
             was_locked: is_locked(Bytes::of(product.weights).as_ref()),
@@ -150,6 +166,11 @@ impl Layer {
         }
     }
 
+    /// None once packing has given their pages back.
+    pub fn unpacked_stacks(&self) -> &[Stack] {
+        if lock(&self.packed).is_some() { &[] } else { &self.stacks }
+    }
+
     pub fn is_computed_by(&self, block: &Block) -> bool {
         block.activation == self.activation
             && tensors_of(block).map(|(.., tensor)| tensor.id()).eq(self.tensors.iter().copied())
@@ -157,12 +178,9 @@ impl Layer {
 
     /// What packing adds to the memory that cannot be reclaimed.
     pub fn added_bytes(&self) -> u64 {
-        if lock(&self.packed).is_some() {
-            return 0;
-        }
         let is_reclaimable = |stack: &Stack| stack.memory == Memory::MappedFile && !stack.was_locked;
         let frees_nothing = |stack: &&Stack| is_reclaimable(stack) || stack.memory == Memory::Lent;
-        self.stacks.iter().filter(frees_nothing).map(|stack| stack.bytes.length as u64).sum()
+        self.unpacked_stacks().iter().filter(frees_nothing).map(|stack| stack.bytes.length as u64).sum()
     }
 
     /// Each expert's pages go as soon as it is packed, so the peak is hardly more than one copy.
@@ -241,11 +259,9 @@ impl Layer {
         }
         let restore = |expert: usize| {
             for (stack, part, restorer) in &parts {
-                let Bytes { address, length } =
-                    stack.bytes.share(expert, experts).share(*part, stack.projections.len());
+                let stored = stack.bytes.share(expert, experts).share(*part, stack.projections.len());
                 // SAFETY: the memory is allocated and sealed, so its readers wait for this, and shares are apart.
-                let stored = unsafe { std::slice::from_raw_parts_mut(address as *mut u8, length) };
-                restorer.restore(records.record(expert), stored);
+                restorer.restore(records.record(expert), unsafe { stored.for_writing() });
             }
             done(records.record(expert));
         };

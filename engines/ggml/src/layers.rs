@@ -11,7 +11,7 @@ use crate::instance::Instance;
 use crate::layer::Layer;
 use crate::moved::Moved;
 use crate::repacked::{Repacked, may_suit};
-use crate::{lock, report, rivals};
+use crate::{lock, report, rivals, vacancy};
 
 /// What is known of a product's weights, or of another of the experts' tensors that has moved.
 struct Entry {
@@ -182,6 +182,7 @@ pub fn forget(buffer: Buffer) {
     entries.retain(|_, entry| !uses_it(entry));
     if entries.is_empty() {
         rivals::forget();
+        vacancy::forget();
     }
 }
 

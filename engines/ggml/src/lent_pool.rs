@@ -2,13 +2,12 @@
 //!
 //! Without OpenMP, ggml then starts threads for each split. Stock llama.cpp has one split, and we make two for each layer.
 
-use std::ffi::{c_int, c_void};
+use std::ffi::c_int;
 
 use ftgen_core::os::process::forks;
 
-use crate::ggml::{Backend, api, layout};
-
-type Pool = *mut c_void;
+use crate::cpu_backend::{Pool, attach, state_of};
+use crate::ggml::{Backend, api};
 
 /// `struct ggml_threadpool_params`, with room to spare.
 #[repr(C)]
@@ -20,13 +19,6 @@ struct Parameters {
     rest: [u8; 4096],
 }
 
-/// How the CPU backend's own struct begins.
-#[repr(C)]
-struct CpuState {
-    threads: c_int,
-    pool: Pool,
-}
-
 /// Threads then spin for a few milliseconds after a split, which spans the gap to the next. The default is 50 times as
 /// long, and would keep the cores from another context.
 const POLL: u32 = 1;
@@ -35,14 +27,12 @@ pub struct LentPool {
     pool: Pool,
     threads: c_int,
     forks: u32,
-    attach: unsafe extern "C" fn(Backend, Pool),
     free: unsafe extern "C" fn(Pool),
 }
 
 /// Gives a CPU backend that has no pool the `lent` one. llama.cpp takes it away again before each graph.
 pub fn lend(lent: &mut Option<LentPool>, cpu: Backend, threads: usize) {
-    // SAFETY: a backend's own struct follows its device, and the CPU's has begun like this in every known layout.
-    let state = unsafe { (cpu.0.add(layout().backend_device + 1).read() as *const CpuState).read() };
+    let state = state_of(cpu);
     if !state.pool.is_null() || state.threads as usize != threads || threads == 1 {
         return;
     }
@@ -51,7 +41,7 @@ pub fn lend(lent: &mut Option<LentPool>, cpu: Backend, threads: usize) {
     }
     if let Some(lent) = lent {
         // SAFETY: the backend is between two splits, and llama.cpp frees it together with ours, which has the pool.
-        unsafe { (lent.attach)(cpu, lent.pool) }
+        unsafe { attach(cpu, lent.pool) }
     }
 }
 
@@ -62,14 +52,13 @@ impl LentPool {
         // SAFETY: these are the functions' signatures, and the parameters are larger than ggml's.
         unsafe {
             let new: unsafe extern "C" fn(&Parameters) -> Pool = registry.function(c"ggml_threadpool_new")?;
-            let attach = registry.function(c"ggml_backend_cpu_set_threadpool")?;
             let free = registry.function(c"ggml_threadpool_free")?;
             (api().threadpool_params_init)((&raw mut parameters).cast(), threads);
             // A build may have changed the number of cores, and so the later members' places.
             if parameters.threads == threads {
                 parameters.poll = POLL;
             }
-            Some(Self { pool: new(&parameters), threads, forks: forks(), attach, free })
+            Some(Self { pool: new(&parameters), threads, forks: forks(), free })
         }
     }
 }

@@ -15,6 +15,7 @@ mod cpu_backend;
 mod devices;
 mod fit;
 mod ggml;
+mod hook;
 mod instance;
 mod kernels;
 mod layer;
@@ -30,6 +31,7 @@ mod room;
 mod router;
 mod staging;
 mod team;
+mod vacancy;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, Ordering};

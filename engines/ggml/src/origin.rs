@@ -8,7 +8,7 @@ use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 use std::sync::{Arc, LazyLock, Mutex};
 
-use crate::ggml::{Buffer, Node};
+use crate::ggml::Buffer;
 use crate::lock;
 
 const COMPARED_BYTES: usize = 1 << 20;
@@ -64,10 +64,9 @@ pub struct Origin {
 
 impl Origin {
     /// `None` unless a file has the tensor's very bytes, since another model's may have been open too.
-    pub fn of(weights: Node, bytes: &[u8]) -> Option<Self> {
+    pub fn of(buffer: Buffer, name: &str, bytes: &[u8]) -> Option<Self> {
         let mut files = lock(&FILES);
-        let mut named = files.get_mut(&weights.buffer()?)?.iter_mut().filter_map(|file| file.find(weights.name()));
-        named.find(|origin| origin.holds(bytes))
+        files.get_mut(&buffer)?.iter_mut().filter_map(|file| file.find(name)).find(|origin| origin.holds(bytes))
     }
 
     fn holds(&self, bytes: &[u8]) -> bool {

@@ -23,7 +23,7 @@ pub struct Repacked {
 }
 
 /// With a GPU, llama.cpp keeps weights in a form that it can send there.
-pub fn is_usual() -> bool {
+fn is_usual() -> bool {
     first_gpu().is_none()
 }
 
@@ -60,7 +60,7 @@ impl Repacked {
         // SAFETY: the tensor has this many bytes, and nothing writes a declined layer's.
         let bytes = unsafe { std::slice::from_raw_parts(weights.data.get(), weights.bytes()) };
         if is_sealed(weights) {
-            *lock(&own.origin) = Some(Origin::of(weights, bytes)?);
+            *lock(&own.origin) = Some(Origin::of(weights.buffer()?, weights.name(), bytes)?);
         }
         // SAFETY: our tensor is as large. The pages come again from their file, by themselves or through `restore`.
         unsafe {

@@ -1,36 +1,53 @@
 //! Whether ggml's threads spin between its splits. A pool of ours on the same cores then makes decoding slower than
-//! stock's. An OpenMP team spins only if it works for every token. ggml's own pool always does, since even the look-up
-//! of a token's embedding wakes all of it.
+//! stock's, and sending each side to sleep for the other costs more than taking turns on ggml's threads.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use crate::buffers::is_expert_tensor;
-use crate::ggml::Node;
-use crate::layers::{self, Standing};
-use crate::team;
+use crate::cpu_backend::without_pool;
+use crate::ggml::{Backend, Graph, Node, Status, layout};
+use crate::hook::Hook;
+use crate::{card, options};
 
 static TEAM_IS_BUSY: AtomicBool = AtomicBool::new(false);
+static COMPUTE: Hook<extern "C" fn(Backend, Graph) -> Status> = Hook::new();
 
 pub fn team_is_busy() -> bool {
-    team::openmp().is_none() || TEAM_IS_BUSY.load(Ordering::Relaxed)
+    TEAM_IS_BUSY.load(Ordering::Relaxed)
 }
 
-/// The scheduler asks us about every node that has weights or a KV cache in host memory.
-pub fn notice(node: Node) {
-    // The dry runs of `--fit` have no data, and try placements that are not used.
-    let on_host = |tensor: Node| !tensor.data.get().is_null() && tensor.buffer().is_some_and(|own| own.is_host());
-    let is_ggmls = |weights: Node| match is_expert_tensor(weights) {
-        true => matches!(layers::standing(weights), Standing::Declined { .. }),
-        false => on_host(weights) && weights.buffer().is_some_and(|own| own.holds_weights()),
-    };
-    let weights = node.operand("MUL_MAT", 0).or(node.operand("MUL_MAT_ID", 0));
-    let attends = node.owner().name().starts_with("cache_") && on_host(node.owner());
-    if attends || weights.is_some_and(is_ggmls) {
-        TEAM_IS_BUSY.store(true, Ordering::Relaxed);
-    }
+/// ggml's threads are about to do something that comes with every token.
+pub fn notice_work() {
+    TEAM_IS_BUSY.store(true, Ordering::Relaxed);
 }
 
 /// The last model has been unloaded.
 pub fn forget() {
     TEAM_IS_BUSY.store(false, Ordering::Relaxed);
+}
+
+/// Has us see each split of a context's CPU backend, if there is a card to serve.
+pub fn watch(cpu: Backend) {
+    if card::all().is_empty() {
+        return;
+    }
+    // SAFETY: a backend begins with its table, and every CPU backend has the same function in this place.
+    unsafe { COMPUTE.install(cpu.0, layout().compute(), compute_on_cpu) }
+}
+
+extern "C" fn compute_on_cpu(cpu: Backend, split: Graph) -> Status {
+    let compute = || COMPUTE.original()(cpu, split);
+    if team_is_busy() {
+        return compute();
+    }
+    let mut work = split.nodes().iter().copied().filter(|node| !node.is_idle());
+    // One thread looks a few embeddings up, but without OpenMP ggml would wake its whole pool for that.
+    let is_small_look_up = |node: Node| node.operator() == "GET_ROWS" && node.shape[1] <= options().max_decode_tokens;
+    if work.clone().all(is_small_look_up) {
+        return without_pool(cpu, compute);
+    }
+    // A prompt's look-up and its share of the experts, which is a custom node, do not come with every token.
+    if work.any(|node| !matches!(node.operator(), "GET_ROWS" | "CUSTOM")) {
+        notice_work();
+    }
+    compute()
 }

@@ -107,7 +107,12 @@ impl Tensor {
         self.flags & FLAG_OUTPUT != 0
     }
 
-    pub fn is_skipped(&self) -> bool {
+    /// Whether running its graph does nothing for it.
+    pub fn is_idle(&'static self) -> bool {
+        self.is_view() || self.is_skipped() || self.shape.contains(&0)
+    }
+
+    fn is_skipped(&self) -> bool {
         layout().selects_nodes && self.flags & FLAG_COMPUTE == 0
     }
 }
