@@ -121,7 +121,8 @@ def _add_experts(writer: _Writer, layer: str, model: Geometry, down: Kind) -> No
 
 def _add_layers_without_experts(writer: _Writer, model: Geometry) -> int:
     """llama.cpp needs a state space and an attention in a hybrid model. Returns how many layers they take."""
-    taps, inner, state, heads = 4, 2 * model.hidden, 16, 8
+    # ggml-cuda would leave a smaller state than released models' to the CPU.
+    taps, inner, state, heads = 4, 2 * model.hidden, 128, 8
     sizes = dict(conv_kernel=taps, inner_size=inner, state_size=state, time_step_rank=heads, group_count=1)
     for key, size in sizes.items():
         writer.file.add_uint32(f"{UNGATED}.ssm.{key}", size)
