@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use ftgen::{Bundle, Result};
-use ftgen_codegen::{Key, Schedule, build_bundle, build_unit};
+use ftgen_codegen::{Family, Key, Schedule, build_bundle, build_unit};
 use ftgen_core::disk::without_compiling;
 use ftgen_core::os::memory::{discard_library_pages, trim_heap};
 use ftgen_core::os::topology::System;
@@ -27,14 +27,19 @@ pub unsafe fn build(keys: &[Key], schedule: impl Fn(&Key) -> Schedule + Sync, la
     let bundle = cached.map(|units| Bundle { units }).or_else(|_| {
         // SAFETY: the caller's promise, and the vacancies end with this call.
         vacancies = unsafe { vacate(layers, COMPILER_BYTES) };
-        let cpus = System::this().allowed;
-        let compilers = ((record_bytes(layers) / EXPERT_BYTES_PER_COMPILER) as usize).clamp(1, cpus.len());
-        // Each thread that has compiled keeps some of its heap, so no other takes part.
-        workers::run_on(compilers, &cpus, || build_bundle(keys, &schedule))
+        compile(keys.to_vec(), &schedule, (record_bytes(layers) / EXPERT_BYTES_PER_COMPILER) as usize)
     });
     // Before the weights return. Even a look into the cache has loaded NVRTC, for its version.
     trim_heap();
     discard_library_pages(&COMPILER_LIBRARIES);
     drop(vacancies);
     bundle
+}
+
+fn compile(mut keys: Vec<Key>, schedule: impl Fn(&Key) -> Schedule + Sync, compilers: usize) -> Result<Bundle> {
+    // LLVM is then loaded after NVRTC's peak.
+    keys.sort_by_key(|key| key.family == Family::Cpu);
+    // Each thread that has compiled keeps some of its heap, so no other takes part.
+    let cpus = System::this().allowed;
+    workers::run_on(compilers.clamp(1, cpus.len()), &cpus, || build_bundle(&keys, &schedule))
 }
