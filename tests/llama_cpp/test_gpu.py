@@ -95,7 +95,8 @@ def test_a_soak_of_20000_tokens_has_the_same_bits_whatever_the_cache_holds(llama
 
 @pytest.mark.parametrize("mmap", [1, 0])
 def test_a_first_run_makes_room_for_the_compilers(llama, small, tmp_path, mmap):
-    empty = {"FTGEN_CACHE": str(tmp_path / "cache")}
+    # NVRTC keeps its results in the driver's cache too.
+    empty = {"FTGEN_CACHE": str(tmp_path / "cache"), "CUDA_CACHE_PATH": str(tmp_path / "driver")}
     ours, stock = both(llama, small, ["run 1 20", "peak"], variables=empty, mmap=mmap)
     assert_served(ours)
     assert ours.answers[-1] <= 1.1 * stock.answers[-1]
