@@ -7,6 +7,7 @@ mod nvrtc;
 
 use std::path::PathBuf;
 use std::sync::OnceLock;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use crate::target::{Target, Vendor};
 use crate::{Error, Result, disk};
@@ -24,6 +25,14 @@ pub struct Compiler {
     architectures: Vec<u32>,
     options: fn(&Target) -> Vec<String>,
     run: Run,
+}
+
+/// Zero stands for one on each core.
+static THREADS: AtomicUsize = AtomicUsize::new(0);
+
+/// Sets how many threads NVRTC starts for a unit. glibc keeps about 22 MiB of each one's heap for good.
+pub fn set_threads(threads: usize) {
+    THREADS.store(threads, Ordering::Relaxed);
 }
 
 /// The vendor's compiler, or an [`Error::Unavailable`] that says how to get one.

@@ -3,11 +3,12 @@
 //! Its functions come from the very file that was found. cudarc's loader would take the newest on the loader's path.
 
 use std::ffi::{CStr, CString, c_char, c_int};
+use std::sync::atomic::Ordering;
 
 use cudarc::nvrtc::sys::nvrtcProgram as Program;
 use libloading::Library;
 
-use super::Compiler;
+use super::{Compiler, THREADS};
 use crate::libraries::{self, Wanted};
 use crate::os::memory::trim_heap;
 use crate::os::process::file_of;
@@ -146,8 +147,8 @@ pub fn open() -> Result<Compiler, String> {
         path,
         misfit,
         architectures: api.architectures(),
-        options: if major >= 13 { threaded_options } else { options },
-        run: Box::new(move |source, options| api.run(source, options)),
+        options,
+        run: Box::new(move |source, options| api.run(source, &[options, thread_option(major).as_slice()].concat())),
     })
 }
 
@@ -157,7 +158,8 @@ fn options(target: &Target) -> Vec<String> {
     [&architecture, "--std=c++17", "--fmad=false", "--diag-suppress=177,550"].map(String::from).into()
 }
 
-/// NVRTC assembles one unit at a time in a process, but can spread that one's kernels over the cores.
-fn threaded_options(target: &Target) -> Vec<String> {
-    [options(target), vec!["-Xptxas=--split-compile=0".into()]].concat()
+/// NVRTC assembles one unit at a time in a process, but can spread that one's kernels over the cores. The instructions
+/// are the same, so the kernel cache is not told.
+fn thread_option(major: c_int) -> Option<String> {
+    (major >= 13).then(|| format!("-Xptxas=--split-compile={}", THREADS.load(Ordering::Relaxed)))
 }

@@ -7,7 +7,7 @@ use ftgen_codegen::{Family, Key, Schedule, build_bundle, build_unit};
 use ftgen_core::disk::without_compiling;
 use ftgen_core::os::memory::{discard_library_pages, trim_heap};
 use ftgen_core::os::topology::System;
-use ftgen_core::workers;
+use ftgen_core::{compiler, workers};
 
 use crate::layer::{Layer, record_bytes};
 use crate::vacancy::vacate;
@@ -16,6 +16,8 @@ use crate::vacancy::vacate;
 const COMPILER_BYTES: usize = 512 << 20;
 /// Each compiler after the first then adds a twentieth to the peak.
 const EXPERT_BYTES_PER_COMPILER: u64 = 8 << 30;
+/// What NVRTC's threads leave behind is then a fiftieth.
+const EXPERT_BYTES_PER_THREAD: u64 = 1 << 30;
 const COMPILER_LIBRARIES: [&str; 3] = ["libLLVM", "libftgen_llvm", "libnvrtc"];
 
 /// # Safety
@@ -27,7 +29,7 @@ pub unsafe fn build(keys: &[Key], schedule: impl Fn(&Key) -> Schedule + Sync, la
     let bundle = cached.map(|units| Bundle { units }).or_else(|_| {
         // SAFETY: the caller's promise, and the vacancies end with this call.
         vacancies = unsafe { vacate(layers, COMPILER_BYTES) };
-        compile(keys.to_vec(), &schedule, (record_bytes(layers) / EXPERT_BYTES_PER_COMPILER) as usize)
+        compile(keys.to_vec(), &schedule, record_bytes(layers))
     });
     // Before the weights return. Even a look into the cache has loaded NVRTC, for its version.
     trim_heap();
@@ -36,10 +38,11 @@ pub unsafe fn build(keys: &[Key], schedule: impl Fn(&Key) -> Schedule + Sync, la
     bundle
 }
 
-fn compile(mut keys: Vec<Key>, schedule: impl Fn(&Key) -> Schedule + Sync, compilers: usize) -> Result<Bundle> {
+fn compile(mut keys: Vec<Key>, schedule: impl Fn(&Key) -> Schedule + Sync, expert_bytes: u64) -> Result<Bundle> {
     // LLVM is then loaded after NVRTC's peak.
     keys.sort_by_key(|key| key.family == Family::Cpu);
-    // Each thread that has compiled keeps some of its heap, so no other takes part.
     let cpus = System::this().allowed;
-    workers::run_on(compilers.clamp(1, cpus.len()), &cpus, || build_bundle(&keys, &schedule))
+    let one_for_each = |bytes: u64| ((expert_bytes / bytes) as usize).clamp(1, cpus.len());
+    compiler::set_threads(one_for_each(EXPERT_BYTES_PER_THREAD));
+    workers::run_on(one_for_each(EXPERT_BYTES_PER_COMPILER), &cpus, || build_bundle(&keys, &schedule))
 }
