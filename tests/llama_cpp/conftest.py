@@ -19,6 +19,7 @@ import models  # noqa: E402
 
 FTGEN = Path(os.environ.get("FTGEN_BIN", ROOT / "target/debug/ftgen"))
 BUILDS = Path(os.environ["FTGEN_LLAMA_CPP"])
+CUDA_BUILDS = ["cuda", "cuda-without-openmp"]
 # Where this machine keeps its compilers and their output. No variable that changes what ftgen does is passed on.
 KEPT = "PATH", "HOME", "RUSTUP_HOME", "FTGEN_CACHE", "FTGEN_LLVM", "LD_LIBRARY_PATH"
 ENVIRONMENT = {name: os.environ[name] for name in KEPT if name in os.environ}

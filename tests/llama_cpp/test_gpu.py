@@ -2,11 +2,10 @@
 
 import numpy as np
 import pytest
-from conftest import RUNS, SHAPES, TINY, assert_like_stock, assert_served, error_of
+from conftest import CUDA_BUILDS, RUNS, SHAPES, TINY, assert_like_stock, assert_served, error_of
 
 STEPS = TINY.layers * (4 + 24 + 8)
 FEW_SLOTS = ["--slots", "12"]
-BUILDS = ["cuda", "cuda-without-openmp"]
 
 
 def both(llama, model, commands=RUNS, ftgen=(), **settings):
@@ -82,7 +81,7 @@ def test_contexts_share_a_model_that_can_be_loaded_again(llama, tiny):
     assert_served(ours)
 
 
-@pytest.mark.parametrize("build", BUILDS)
+@pytest.mark.parametrize("build", CUDA_BUILDS)
 def test_a_soak_of_20000_tokens_has_the_same_bits_whatever_the_cache_holds(llama, tiny, build):
     ours = llama(build, tiny["plain"], ["run 1 500"] * 40, FEW_SLOTS, cpu_moe=1, threads=4)
     assert_served(ours, 20_000 * TINY.layers)
@@ -103,7 +102,7 @@ def test_a_first_run_makes_room_for_the_compilers(llama, small, tmp_path, mmap):
 
 
 @pytest.mark.parametrize("shape", ["plain", "biased", "ungated"])
-@pytest.mark.parametrize("build", BUILDS)
+@pytest.mark.parametrize("build", CUDA_BUILDS)
 def test_it_looks_ahead_with_the_graphs_routers_and_changes_no_bit(llama, tiny, build, shape):
     flags = [FEW_SLOTS, [*FEW_SLOTS, "--no-look-ahead"]]
     ours, plain = (llama(build, tiny[shape], ["run 1 200"], own, cpu_moe=1, threads=4) for own in flags)
@@ -126,7 +125,7 @@ def test_experts_on_disk(llama, tiny, tmp_path):
     assert ours.report["instances"][0]["disk"]["reads"] > 0
 
 
-@pytest.mark.parametrize("build", BUILDS)
+@pytest.mark.parametrize("build", CUDA_BUILDS)
 def test_memcheck_is_clean(llama, tiny, build, tmp_path):
     # ggml-cuda and the runtime's trials both make calls that are meant to fail.
     sanitizer = ["compute-sanitizer", "--report-api-errors=no", "--error-exitcode=1", f"--log-file={tmp_path}/log"]

@@ -7,10 +7,9 @@ from subprocess import check_output
 
 import numpy as np
 import pytest
-from conftest import ENVIRONMENT, FTGEN, LARGE, TINY, assert_served, models, prefix_of
+from conftest import CUDA_BUILDS, ENVIRONMENT, FTGEN, LARGE, TINY, assert_served, models, prefix_of
 from server import serve
 
-BUILDS = ["cuda", "cuda-without-openmp"]
 PROMPTS = [list(range(first, first + size)) for first, size in [(3, 2), (9, 20), (50, 300), (7, 5), (99, 70)]]
 
 
@@ -87,7 +86,7 @@ def assert_looks_ahead(gpu):
 
 
 @pytest.mark.parametrize("flags", [["--no-kv-offload"], ["-ngl", "5"]])
-@pytest.mark.parametrize("build", BUILDS)
+@pytest.mark.parametrize("build", CUDA_BUILDS)
 def test_on_llama_cpps_busy_threads_the_cache_learns_and_looks_ahead(too_large, build, flags):
     ours, stock, report = both(too_large, "--cpu-moe", "-c", "2048", *flags, build=build, n_probs=1)
     assert_same_probabilities(ours, stock)
@@ -98,7 +97,7 @@ def test_on_llama_cpps_busy_threads_the_cache_learns_and_looks_ahead(too_large, 
     assert_looks_ahead(gpu)
 
 
-@pytest.mark.parametrize("build", BUILDS)
+@pytest.mark.parametrize("build", CUDA_BUILDS)
 def test_by_default_llama_cpp_fills_the_card_and_ftgen_serves_the_rest(too_large, build):
     ours, stock, report = both(too_large, build=build, n_probs=1)
     assert_same_probabilities(ours, stock)

@@ -57,11 +57,13 @@ pub fn state_of(cpu: Backend) -> CpuState {
 ///
 /// The backend is between two splits. The pool is null, or lasts for as long as the backend uses it.
 pub unsafe fn attach(cpu: Backend, pool: Pool) {
-    let registry = (api().backend_dev_backend_reg)((api().backend_get_device)(cpu));
+    static ATTACH: OnceLock<Option<unsafe extern "C" fn(Backend, Pool)>> = OnceLock::new();
+    let registry = || (api().backend_dev_backend_reg)((api().backend_get_device)(cpu));
     // SAFETY: this is the function's signature, and the caller vouches for its arguments.
     unsafe {
-        let function = registry.function::<unsafe extern "C" fn(Backend, Pool)>(c"ggml_backend_cpu_set_threadpool");
-        function.inspect(|attach| attach(cpu, pool));
+        if let Some(attach) = ATTACH.get_or_init(|| registry().function(c"ggml_backend_cpu_set_threadpool")) {
+            attach(cpu, pool);
+        }
     }
 }
 

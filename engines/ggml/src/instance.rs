@@ -78,7 +78,7 @@ impl Plan {
         let mut setup = Setup::choose_on(open, &geometry, &options, None)?;
         let schedules = ftgen::kernels::tuned_schedules(&options, device.as_ref())?;
         // SAFETY: every way to the weights leads through the lock that `layers::serving` holds while it loads.
-        let bundle = unsafe { kernels::build(&setup.keys(), schedules, layers) }?;
+        let bundle = unsafe { kernels::build(setup.keys(), schedules, layers) }?;
 
         let cores = Placement::from(&options).resolve()?.threads();
         match device {

@@ -23,13 +23,17 @@ const COMPILER_LIBRARIES: [&str; 3] = ["libLLVM", "libftgen_llvm", "libnvrtc"];
 /// # Safety
 ///
 /// Whoever else wants the layers' weights waits until this returns.
-pub unsafe fn build(keys: &[Key], schedule: impl Fn(&Key) -> Schedule + Sync, layers: &[Arc<Layer>]) -> Result<Bundle> {
+pub unsafe fn build(
+    keys: Vec<Key>,
+    schedule: impl Fn(&Key) -> Schedule + Sync,
+    layers: &[Arc<Layer>],
+) -> Result<Bundle> {
     let mut vacancies = Vec::new();
     let cached = without_compiling(|| keys.iter().map(|key| build_unit(key, &schedule(key))).collect::<Result<_>>());
     let bundle = cached.map(|units| Bundle { units }).or_else(|_| {
         // SAFETY: the caller's promise, and the vacancies end with this call.
         vacancies = unsafe { vacate(layers, COMPILER_BYTES) };
-        compile(keys.to_vec(), &schedule, record_bytes(layers))
+        compile(keys, &schedule, record_bytes(layers))
     });
     // Before the weights return. Even a look into the cache has loaded NVRTC, for its version.
     trim_heap();

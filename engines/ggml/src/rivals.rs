@@ -1,5 +1,5 @@
 //! Whether ggml's threads spin between its splits. A pool of ours on the same cores then makes decoding slower than
-//! stock's, and sending each side to sleep for the other costs more than taking turns on ggml's threads.
+//! stock's, and sending each side to sleep for the other can be slower still. So we then take turns on ggml's threads.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 

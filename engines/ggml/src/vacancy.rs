@@ -44,10 +44,9 @@ pub unsafe fn vacate(layers: &[Arc<Layer>], mut wanted: usize) -> Vec<Vacancy> {
         let origin = match stack.memory {
             Memory::MappedFile => None,
             Memory::Allocated => {
-                match stack.buffer.and_then(|buffer| Origin::of(buffer, &stack.name, bytes.as_ref())) {
-                    Some(origin) => Some((origin, digest(bytes.as_ref()))),
-                    None => continue,
-                }
+                let find = |buffer| Origin::of(buffer, &stack.name, bytes.as_ref());
+                let Some(origin) = stack.buffer.and_then(find) else { continue };
+                Some((origin, digest(bytes.as_ref())))
             }
             Memory::Lent => continue,
         };
