@@ -5,6 +5,7 @@ It needs psutil, and PyTorch, with which it takes the rest of the card's memory.
 """
 
 import argparse
+import json
 import os
 import random
 import re
@@ -40,7 +41,18 @@ def measure(command: list[str | Path], rounds: int) -> tuple[float, float, float
     return prompt, decode, peak
 
 
-def main() -> None:
+def empty_caches(scratch: str) -> list[str | Path]:
+    """What goes before a command for a first run. NVRTC keeps its results in the driver's cache too."""
+    return ["env", *(f"{name}={tempfile.mkdtemp(dir=scratch)}" for name in ("FTGEN_CACHE", "CUDA_CACHE_PATH"))]
+
+
+def layers_served(report: Path) -> int:
+    """`--fit` may leave ftgen no whole layer, and the row then compares stock with itself."""
+    instances = json.loads(report.read_text())["instances"]
+    return max((len(instance["gpu"]["layers"]) for instance in instances if instance["gpu"]), default=0)
+
+
+def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("server", type=Path, help="llama-server, built with CUDA")
     parser.add_argument("--ftgen", default="target/release/ftgen")
@@ -49,19 +61,26 @@ def main() -> None:
     parser.add_argument("--flags", action="append", help="the server's, for one row; may be repeated")
     # CUDA and llama.cpp's margin take 1.6 GiB of this, and the model has 4.4.
     parser.add_argument("--free-mib", type=int, default=3400, help="what is left of the card")
-    arguments = parser.parse_args()
+    parser.add_argument("--first-run", action="store_true", help="ftgen compiles its kernels anew for each row")
+    return parser.parse_args()
+
+
+def main() -> None:
+    arguments = parse_arguments()
     ballast = torch.empty(torch.cuda.mem_get_info()[0] - (arguments.free_mib << 20), dtype=torch.uint8, device="cuda")
-    print("| Flags | Prompt of 512 | Decode | Peak host MiB |\n|---|---|---|---|")
+    print("| Flags | Layers served | Prompt of 512 | Decode | Peak host MiB |\n|---|--:|---|---|---|")
     with tempfile.TemporaryDirectory() as scratch:
         model = models.write(Path(scratch) / "model.gguf", models.QWEN3_30B, with_words=True)
+        report = model.with_suffix(".json")
         # Or the system writes it back in the middle of a round.
         os.sync()
         for flags in arguments.flags or FLAGS:
             command = [arguments.server, "-m", model, "-c", "4096", "-t", str(arguments.threads), *flags.split()]
-            wrapper = [arguments.ftgen, "exec", "--ignore-profile", "--"]
+            wrapper = empty_caches(scratch) if arguments.first_run else []
+            wrapper += [arguments.ftgen, "exec", "--ignore-profile", "--report", report, "--"]
             stock, ours = measure(command, arguments.rounds), measure([*wrapper, *command], arguments.rounds)
             cells = [f"{theirs:,.0f}, {own:,.0f}, {own / theirs:.2f}x" for theirs, own in zip(stock, ours, strict=True)]
-            print(f"| {flags or 'None'} | {' | '.join(cells)} |", flush=True)
+            print(f"| {flags or 'None'} | {layers_served(report)} | {' | '.join(cells)} |", flush=True)
     del ballast
 
 
