@@ -184,7 +184,8 @@ impl Instance {
         let places = Vec::from_iter(report.gpu.into_iter().chain(report.other_gpus).map(|gpu| gpu.device).chain(cpu))
             .join(" and ");
         let (size, rest) = (Size(report.host_bytes), report.disk.map_or("", |_| " in RAM, and the others on disk"));
-        format!("serves the experts of {} layers ({formats}; {size}{rest}) on {places}", layers.len())
+        let noun = if layers.len() == 1 { "layer" } else { "layers" };
+        format!("serves the experts of {} {noun} ({formats}; {size}{rest}) on {places}", layers.len())
     }
 
     pub fn has_on(&self, layer: usize, card: &Card) -> bool {
